@@ -1,0 +1,51 @@
+# Compiler settings, and the include tree that gives every header a `lockstep/` prefix.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  find_program(LOCKSTEP_CCACHE ccache)
+  if(LOCKSTEP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    set(CMAKE_CXX_COMPILER_LAUNCHER ${LOCKSTEP_CCACHE})
+    set(CMAKE_CUDA_COMPILER_LAUNCHER ${LOCKSTEP_CCACHE})
+  endif()
+endif()
+
+# Where a product and a sum fuse is our choice, not the compiler's: it changes the bits.
+set(cxx_options -ffp-contract=off -fno-semantic-interposition
+                -Wall -Wextra -Wno-missing-field-initializers)
+if(LOCKSTEP_WERROR)
+  list(APPEND cxx_options -Werror)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  list(APPEND cxx_options -Wno-restrict)  # GCC 12 warns falsely inside std::string.
+endif()
+if(LOCKSTEP_SANITIZE)
+  list(APPEND cxx_options -fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all
+                          -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${LOCKSTEP_SANITIZE})
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
+
+set(LOCKSTEP_LAYERS kernels tensor autograd nn dist)
+set(LOCKSTEP_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
+file(MAKE_DIRECTORY ${LOCKSTEP_INCLUDE_DIR}/lockstep)
+foreach(entry IN LISTS LOCKSTEP_LAYERS ITEMS dist/lockstep.h)
+  get_filename_component(name ${entry} NAME)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${entry} ${LOCKSTEP_INCLUDE_DIR}/lockstep/${name} SYMBOLIC)
+endforeach()
+
+# Adds the files that match the patterns to `target`.
+function(lockstep_sources target)
+  file(GLOB files CONFIGURE_DEPENDS ${ARGN})
+  target_sources(${target} PRIVATE ${files})
+endfunction()

@@ -1,0 +1,1 @@
+lockstep_sources(lockstep_core *.cpp */*.cpp)

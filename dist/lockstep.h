@@ -1,0 +1,11 @@
+#pragma once
+
+// All of Lockstep's public interface.
+#include "lockstep/autograd/autograd.h"
+#include "lockstep/autograd/ops.h"
+#include "lockstep/kernels/log.h"
+#include "lockstep/nn/dropout.h"
+#include "lockstep/nn/layers.h"
+#include "lockstep/nn/optim.h"
+#include "lockstep/tensor/memory.h"
+#include "lockstep/tensor/random.h"

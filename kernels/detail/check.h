@@ -1,0 +1,22 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include "lockstep/kernels/error.h"
+
+namespace lockstep {
+
+template <class Kind = Error, class... Args>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(fmt::format_string<Args...> format,
+                                                 Args&&... args) {
+  throw Kind(fmt::vformat(format, fmt::make_format_args(args...)));
+}
+
+}  // namespace lockstep
+
+// A macro, so that the message's arguments cost nothing unless the check fails.
+#define LOCKSTEP_REQUIRE(condition, ...) \
+  do {                                   \
+    if (!(condition)) [[unlikely]]       \
+      ::lockstep::fail(__VA_ARGS__);     \
+  } while (false)

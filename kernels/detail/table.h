@@ -1,0 +1,193 @@
+#pragma once
+
+#include "lockstep/kernels/detail/elementwise.h"
+#include "lockstep/kernels/detail/update.h"
+
+// The one seam to the hardware. Kernels take pointers into their own device's memory, aligned to
+// their element and no more. They never allocate or synchronize, and their bits depend on neither
+// alignment nor thread count. Data is contiguous and row-major unless strides are given. Callers
+// have checked all shapes, and skip the call when there is no output; an input may still be empty.
+namespace lockstep::kernels {
+
+constexpr int kMaxDims = 8;
+
+// The first index found out of range. Kernels skip such an index and note it here; the host throws
+// when it next looks, which on a GPU is at the next synchronization.
+struct IndexFault {
+  enum Kind : int32_t { none, row, label };
+  int32_t kind;
+  int64_t index, limit;
+};
+
+struct Context {
+  void* stream;
+  void* workspace;  // GPU only: scratch memory, valid within one kernel.
+  size_t workspace_bytes;
+  IndexFault* fault;
+};
+
+// Where a backward kernel puts a gradient. Null data: it is not wanted.
+struct Output {
+  float* data = nullptr;
+  bool accumulate = false;
+};
+
+// A walk over N tensors of one shape, the output first. Strides count elements, and are 0 where an
+// input is broadcast. There is at least one dimension, and the last is the innermost.
+template <int N>
+struct Walk {
+  int dims;
+  int64_t count;
+  int64_t size[kMaxDims];
+  int64_t stride[N][kMaxDims];
+};
+
+// A tensor seen as [outer, length, inner], to work along the middle.
+struct Extent {
+  int64_t outer, length, inner;
+};
+
+struct Rows {
+  int64_t count, width;
+};
+
+struct Matrix {
+  const void* data;
+  int64_t leading;  // Elements between stored rows; at least a stored row's length, and 1.
+  bool transposed = false;
+  int64_t batch_stride = 0;
+};
+
+// c[m, n] = activation(a[m, k] b[k, n] + bias[n]), for each of `batch` products.
+struct Gemm {
+  int64_t m, n, k;
+  Matrix a, b;
+  Output c;  // Accumulation excludes bias and activation.
+  int64_t batch = 1;
+  DType operands = DType::f32;  // Or bf16. Sums and outputs are always f32.
+  const float* bias = nullptr;
+  Activation activation = Activation::none;
+  float* before_activation = nullptr;  // If not null, gets the activation's input.
+};
+
+// Element j of row i survives if unit_float(philox(derive_key(*key, site), first_row + i, j / 4)
+// .word[j % 4]) >= probability, and is then divided by 1 - probability.
+struct Dropout {
+  Rows rows;
+  float probability;
+  const uint64_t* key;  // Seed and step, in device memory.
+  uint64_t site;
+  int64_t first_row;
+};
+
+struct LayerNorm {
+  Rows rows;
+  float eps;
+  const float *weight, *bias;  // Either may be null.
+  float *mean, *inverse_std;   // Per row: written by forward, read by backward.
+};
+
+// A [batch, heads, position, depth] tensor whose last stride is 1.
+struct Heads {
+  float* data;
+  int64_t batch_stride, head_stride, position_stride;
+};
+
+// out = softmax(scale q k' + mask) v. A query that may see no key gives zeros.
+struct Attention {
+  int64_t batch, heads, queries, keys, depth;
+  float scale;
+  bool causal;  // Query i sees keys 0 to i.
+  Heads q, k, v, out;
+  Heads mask;          // [batch, heads, queries, keys], added to the scores; null data: none.
+  float* log_sum_exp;  // [batch, heads, queries]: written by forward, read by backward.
+};
+
+// A window that slides over one axis of an image.
+struct Axis {
+  int64_t in, out, kernel, stride, padding, dilation;
+};
+
+// x is [batch, in_channels, y.in, x.in], the weight [out_channels, in_channels / groups, y.kernel,
+// x.kernel].
+struct Conv {
+  int64_t batch, in_channels, out_channels, groups;
+  Axis y, x;
+};
+
+// Average pooling counts the padding as zeros. Max pooling takes a window's first maximum, or NaN.
+struct Pool {
+  int64_t planes;
+  Axis y, x;
+  bool average;
+};
+
+struct Table {
+  using C = const Context&;
+
+  void (*fill)(C, const Walk<1>&, DType, void* out, uint64_t element_bits);
+  void (*copy)(C, const Walk<2>&, DType to, void* out, DType from, const void* in);
+
+  void (*unary)(C, UnaryOps::Id, float parameter, int64_t count, const float* x, float* y);
+  // dx may be dy.
+  void (*unary_backward)(C, UnaryOps::Id, float parameter, int64_t count, const float* kept,
+                         const float* dy, Output dx);
+  // out may be a.
+  void (*binary)(C, BinaryOps::Id, const Walk<3>&, DType, void* out, const void* a, const void* b);
+  void (*compare)(C, CompareOps::Id, const Walk<3>&, DType, uint8_t* out, const void* a,
+                  const void* b);
+  void (*where)(C, const Walk<4>&, DType, void* out, const uint8_t* condition, const void* yes,
+                const void* no);
+
+  // On f32 or i64. Only a sum may be empty, or accumulate.
+  void (*reduce)(C, ReduceOps::Id, Extent, DType, const void* x, void* out, bool accumulate);
+  // The first maximum, or the first NaN.
+  void (*argmax)(C, Extent, const float* x, int64_t* out);
+  void (*sum_squares)(C, int64_t count, const float* x, Output sum);
+
+  void (*gemm)(C, const Gemm&);
+
+  // out[i] = table[indices[i]], for `picked.count` rows of `picked.width` bytes.
+  void (*gather_rows)(C, Rows picked, int64_t table_rows, const void* table, const int64_t* indices,
+                      void* out);
+  // table[indices[i]] += rows[i], in the order of i.
+  void (*scatter_add_rows)(C, Rows picked, int64_t table_rows, const float* rows,
+                           const int64_t* indices, float* table);
+
+  void (*softmax)(C, Rows, bool logarithm, const float* x, float* y);
+  void (*softmax_backward)(C, Rows, bool logarithm, const float* y, const float* dy, Output dx);
+  // Per row: the loss, whether it counts (1, or 0 if its label is ignored), and log-sum-exp.
+  void (*cross_entropy)(C, Rows, const float* logits, const int64_t* labels, int64_t ignore_index,
+                        float* losses, float* counted, float* log_sum_exp);
+  // Row i's loss has the gradient dloss[i * dloss_stride]. Ignored rows get zeros.
+  void (*cross_entropy_backward)(C, Rows, const float* logits, const int64_t* labels,
+                                 int64_t ignore_index, const float* log_sum_exp, const float* dloss,
+                                 int64_t dloss_stride, Output dlogits);
+
+  // Serves as its own backward.
+  void (*dropout)(C, const Dropout&, const float* x, Output y);
+
+  // With a residual, sum = x + residual is written out, and is what gets normalized.
+  void (*layer_norm)(C, const LayerNorm&, const float* x, const float* residual, float* sum,
+                     float* y);
+  void (*layer_norm_backward)(C, const LayerNorm&, const float* normalized_input, const float* dy,
+                              Output dx, Output dweight, Output dbias);
+
+  void (*attention)(C, const Attention&);
+  // Overwrites dq, dk and dv.
+  void (*attention_backward)(C, const Attention&, Heads dout, Heads dq, Heads dk, Heads dv);
+
+  // The bias may be null, and the activation is none or relu.
+  void (*conv)(C, const Conv&, const float* x, const float* weight, const float* bias, Activation,
+               float* y);
+  void (*conv_backward)(C, const Conv&, const float* x, const float* weight, const float* dy,
+                        Output dx, Output dweight, Output dbias);
+
+  // `winners` has y's shape: the position in its plane of each maximum. Null for averages.
+  void (*pool)(C, const Pool&, const float* x, float* y, int32_t* winners);
+  void (*pool_backward)(C, const Pool&, const int32_t* winners, const float* dy, Output dx);
+
+  void (*update)(C, const Sweep&);
+};
+
+}  // namespace lockstep::kernels

@@ -1,0 +1,26 @@
+# Tests spend their time in the library, so their own code is built for compile speed.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+include(GoogleTest)
+
+add_library(test_support STATIC)
+lockstep_sources(test_support support/*.cpp)
+target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR})
+target_compile_definitions(test_support PUBLIC
+  LOCKSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LOCKSTEP_BINARY_DIR="${PROJECT_BINARY_DIR}")
+target_link_libraries(test_support PUBLIC lockstep_internal GTest::gtest)
+
+# A test program from the files that match the patterns. Each case is one CTest test.
+function(lockstep_test name)
+  add_executable(${name})
+  lockstep_sources(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_support lockstep GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                       PROPERTIES TIMEOUT 300 LABELS ${name})
+endfunction()
+
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite IN LISTS suites)
+  get_filename_component(folder ${suite} DIRECTORY)
+  add_subdirectory(${folder})
+endforeach()
