@@ -1,0 +1,123 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "lockstep/dist/process_group.h"
+#include "lockstep/nn/data/loader.h"
+#include "lockstep/nn/module.h"
+#include "lockstep/nn/optim.h"
+
+namespace lockstep::dist {
+
+// A micro-batch's loss: a mean over `weight` things, such as rows or valid tokens. Weight 0, as in
+// `return {};`, skips the micro-batch.
+struct Loss {
+  Tensor mean;
+  double weight = 0;
+};
+
+// The batch is on the group's device, and has at least one row.
+using LossFunction = std::function<Loss(const nn::Batch& micro_batch)>;
+
+// Named sums, such as {{"correct", 97}, {"rows", 100}}.
+using Totals = std::map<std::string, double>;
+using Measure = std::function<Totals(const nn::Batch& micro_batch)>;
+
+// The same on every rank.
+struct StepReport {
+  int64_t step = 0;      // From 1.
+  double loss = 0;       // Over the global batch, before the update. NaN if the weight is 0.
+  double weight = 0;     // Of the global batch.
+  double lr = 0;         // Of the optimizer's first group.
+  double grad_norm = 0;  // Before clipping; 0 unless there is clipping.
+  bool updated = true;   // False if the weight was 0, or the loss or a gradient was not finite.
+};
+
+struct TrainerOptions {
+  // The most rows in one forward pass; 0 for a rank's whole share.
+  int64_t micro_batch = 0;
+  // The same bits at any world size. Without a micro_batch it takes an eighth of the batch.
+  bool exact = false;
+  double clip = 0;               // The most that the global gradient's norm may be; 0 for no limit.
+  nn::Schedule schedule = {};    // By default, a constant rate.
+  uint64_t seed = 0;             // For dropout.
+  DType precision = DType::f32;  // Or bf16: see Autocast.
+  // Records a step on the GPU and replays it. The loss function must do the same work each time.
+  bool cuda_graph = false;
+
+  int max_non_finite = 10;     // So many dropped steps in a row end the run with an error.
+  int64_t check_every = 1000;  // Steps between checks that the replicas agree; 0 for none.
+
+  // Only rank 0 touches this file. Without one, nothing is saved.
+  std::filesystem::path checkpoint = {};
+  int64_t checkpoint_every = 0;
+  // Whatever else defines the run, such as the schedule's length. Ranks must agree on it, and a
+  // checkpoint is refused if it was made with other values.
+  std::map<std::string, std::string> definition = {};
+  // While the Trainer lives, SIGINT, SIGTERM and SIGUSR1 do what request_stop does.
+  bool stop_on_signals = false;
+
+  // These run on every rank, and the first may call collectives.
+  // Before a step, with this rank's micro-batches on the CPU.
+  std::function<void(std::span<const nn::Batch> share)> before_step = {};
+  // Once per step, in order. On a GPU it may come some steps late, so that the GPU never idles.
+  std::function<void(const StepReport& report)> on_step = {};
+  // Before a checkpoint is written, once on_step has seen all of its steps.
+  std::function<void()> before_save = {};
+};
+
+// Runs the training loop, so that the number of ranks changes only its speed:
+//
+//   dist::Trainer trainer(model, optimizer, loader, group, [&](const nn::Batch& batch) {
+//     return dist::Loss{cross_entropy(model(batch["x"]), batch["y"]), double(batch.rows)};
+//   });
+//   trainer.train(5 * loader.batches_per_epoch());
+//
+// It wraps the model as DistributedDataParallel does, and shards the loader. All that it is given
+// must outlive it. The constructor and every function that is not const, other than request_stop,
+// are collective.
+class Trainer {
+ public:
+  Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& loader, ProcessGroup& group,
+          LossFunction loss, TrainerOptions options = {});
+  ~Trainer();
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  // Takes steps until steps() is `total_steps`, and returns true; or until the ranks have agreed to
+  // stop, and then saves and returns false.
+  bool train(int64_t total_steps);
+  // One such step, on micro-batches that the caller took from the loader earlier.
+  bool train_on(std::span<const nn::Batch> share);
+  // Steps taken, those before a resume included. A dropped step counts.
+  int64_t steps() const;
+
+  // Adds up `measure` over the first epoch of `loader`, in eval mode and with no graph. Each row
+  // counts once, and all ranks get the sums. In exact mode their bits are the same at any world
+  // size.
+  Totals evaluate(nn::DataLoader& loader, const Measure& measure);
+
+  // Continues from the checkpoint, or returns false if there is none. Throws InputError, and
+  // changes nothing, if it is damaged or belongs to another run.
+  bool resume();
+  // Does nothing if the checkpoint already holds this step.
+  void save();
+  // Throws, naming the tensor and the rank, unless all ranks' parameters have the same bits.
+  void check_replicas();
+
+  // Asks all ranks to stop, at a step that they agree on. Any thread may call it.
+  void request_stop();
+  // After a stop: the signal that some rank got, or 0 if it was requested.
+  int stop_signal() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace lockstep::dist
