@@ -3,6 +3,7 @@
 // All of Lockstep's public interface.
 #include "lockstep/autograd/autograd.h"
 #include "lockstep/autograd/ops.h"
+#include "lockstep/dist/process_group.h"
 #include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/log.h"
 #include "lockstep/nn/data/idx.h"
