@@ -2,6 +2,7 @@
 
 // All of Lockstep's public interface.
 #include "lockstep/autograd/autograd.h"
+#include "lockstep/autograd/graphviz.h"
 #include "lockstep/autograd/ops.h"
 #include "lockstep/dist/process_group.h"
 #include "lockstep/kernels/gpu.h"

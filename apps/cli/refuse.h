@@ -1,0 +1,15 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include "lockstep/kernels/error.h"
+
+namespace lockstep::apps {
+
+// Throws a formatted error: by default an InputError, for a bad flag or file.
+template <class Kind = InputError, class... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+  throw Kind(fmt::vformat(format, fmt::make_format_args(args...)));
+}
+
+}  // namespace lockstep::apps
