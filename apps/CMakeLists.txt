@@ -1,1 +1,34 @@
+# The apps' code sees the library's headers but does not link it, so that the tests can link the
+# same objects with the emulated GPU.
+function(lockstep_app_code name type)
+  add_library(${name} ${type} ${ARGN})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${name} PUBLIC lockstep_internal)
+endfunction()
 
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+lockstep_app_code(app_cli STATIC ${cli_sources})
+target_link_libraries(app_cli PRIVATE CLI11::CLI11)
+# CLI11 takes twice as long to compile at -O2, for no gain.
+set_source_files_properties(cli/parse.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O1> SKIP_UNITY_BUILD_INCLUSION ON)
+
+# Every other folder holds a part of the `lockstep` command.
+file(GLOB command_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp */*/*.cpp)
+list(FILTER command_sources EXCLUDE REGEX "^(cli|lessons|bench/peers)/")
+lockstep_app_code(app_commands STATIC ${command_sources})
+target_link_libraries(app_commands PUBLIC app_cli $<TARGET_NAME_IF_EXISTS:lockstep_pcre2>)
+
+lockstep_app_code(app_main OBJECT main.cpp)
+add_executable(lockstep_command)
+target_link_libraries(lockstep_command PRIVATE app_main app_commands lockstep)
+set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep)
+
+# One-file programs, which need none of the command's code.
+file(GLOB programs CONFIGURE_DEPENDS toy_ddp.cpp lessons/*.cpp)
+foreach(source IN LISTS programs)
+  get_filename_component(name ${source} NAME_WE)
+  lockstep_app_code(app_${name} OBJECT ${source})
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE app_${name} app_cli lockstep)
+endforeach()

@@ -4,6 +4,7 @@
 #include "lockstep/autograd/autograd.h"
 #include "lockstep/autograd/graphviz.h"
 #include "lockstep/autograd/ops.h"
+#include "lockstep/dist/launch.h"
 #include "lockstep/dist/process_group.h"
 #include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/log.h"

@@ -1,0 +1,103 @@
+#include "apps/cli/parse.h"
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+#include <cstdio>
+
+#include "lockstep/kernels/error.h"
+
+namespace lockstep::cli {
+
+// Translates Commands to CLI11. Only those on the command line get their flags, as every rank of a
+// short job pays for this.
+class Parser {
+ public:
+  Parser(Command& root, std::vector<std::string> words)
+      : words_(std::move(words)), app_(root.description_, root.name_) {
+    app_.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
+    app_.get_formatter()->column_width(36);
+    declare(root, app_, 0);
+  }
+
+  Command* parse() {
+    std::reverse(words_.begin(), words_.end());
+    try {
+      app_.parse(words_);
+    } catch (const CLI::Success& request) {
+      app_.exit(request);
+      return nullptr;
+    } catch (const CLI::ParseError& error) {
+      refuse(error.what());
+    }
+    if (!chosen_->action_) refuse("a command is needed, one of" + subcommand_names());
+    if (chosen_->rest_ != nullptr && chosen_->rest_->empty()) {
+      refuse(chosen_->rest_usage_ + " is missing");
+    }
+    return chosen_;
+  }
+
+ private:
+  // `next` is the index of the first word after the command's name.
+  void declare(Command& command, CLI::App& app, size_t next) {
+    chosen_ = &command;
+    path_ += command.name_ + " ";
+    for (const Flag& flag : command.flags_) declare(flag, app);
+    if (command.rest_ != nullptr) take_rest(command, app, next);
+    app.require_subcommand(0, 1);
+    for (Command& child : command.subcommands_) {
+      CLI::App& child_app = *app.add_subcommand(child.name_, child.description_);
+      if (next < words_.size() && words_[next] == child.name_) declare(child, child_app, next + 1);
+    }
+  }
+
+  static void declare(const Flag& flag, CLI::App& app) {
+    if (flag.placeholder.empty()) {
+      app.add_flag_callback(flag.names, [&flag] { flag.set(""); }, flag.help);
+      return;
+    }
+    const auto store = [&flag](const CLI::results_t& given) {
+      return flag.set(given.back()), true;
+    };
+    CLI::Option& option = *app.add_option(flag.names, CLI::callback_t(store), flag.help);
+    option.type_name(flag.placeholder)->default_str(flag.default_text)->required(flag.is_required);
+    if (flag.names.starts_with('-')) option.take_last();
+  }
+
+  // CLI11 never sees these words: it would read flags among them, and split "[a,b]".
+  void take_rest(Command& command, CLI::App& app, size_t next) {
+    app.footer("After the options: [--] " + command.rest_usage_);
+    while (next < words_.size() && words_[next].starts_with('-') && words_[next] != "--") {
+      const CLI::Option* option = app.get_option_no_throw(words_[next]);
+      next += option != nullptr && option->get_items_expected_min() > 0 ? 2 : 1;
+    }
+    if (next >= words_.size()) return;
+    const auto first = words_.begin() + static_cast<std::ptrdiff_t>(next);
+    command.rest_->assign(first + (*first == "--" ? 1 : 0), words_.end());
+    words_.resize(next);
+  }
+
+  std::string subcommand_names() const {
+    std::string names;
+    for (const Command& child : chosen_->subcommands_) {
+      names += (names.empty() ? ": " : ", ") + child.name_;
+    }
+    return names;
+  }
+
+  [[noreturn]] void refuse(const std::string& reason) const {
+    throw InputError(reason + "\nSee `" + path_ + "--help`.");
+  }
+
+  std::vector<std::string> words_;
+  CLI::App app_;
+  Command* chosen_ = nullptr;
+  std::string path_;
+};
+
+Command* parse(Command& root, std::vector<std::string> words) {
+  return Parser(root, std::move(words)).parse();
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "lockstep/dist/launcher/worker.h"
+
+namespace lockstep::dist::launcher {
+
+constexpr int kBadInputCode = 2;
+
+// How one attempt at a job went.
+struct History {
+  std::vector<Ending> endings;  // In the order in which the launcher saw them.
+  size_t unprompted = 0;        // The first so many came before it asked any rank to stop.
+  int stop_signal = 0;          // The launcher itself was told to stop.
+};
+
+struct Verdict {
+  int code = 0;
+  bool worth_restarting = false;
+  std::string report;  // For standard error: whole lines, with the cause last.
+};
+
+// Whether the rank caught a stop signal and left in good order, as Trainer does after saving.
+bool stopped_in_order(const Ending& ending);
+
+Verdict judge(const History& history);
+
+}  // namespace lockstep::dist::launcher
