@@ -51,7 +51,7 @@ class Replica {
   void check_replicas();
 
  protected:
-  Replica(nn::Module& model, ProcessGroup& group);
+  Replica(nn::Module& model, const ProcessGroup& group);
   ~Replica();
 
   // Arguments of a forward pass: tensors and batches move to the device, and tell their rows.
@@ -61,7 +61,7 @@ class Replica {
 
  private:
   nn::Module& model_;
-  ProcessGroup& group_;
+  ProcessGroup group_;
   std::unique_ptr<detail::Reducer> reducer_;
 };
 
@@ -74,11 +74,11 @@ class Replica {
 //   mse_loss(ddp(inputs), labels).backward();  // Counts for as many rows as `inputs` has.
 //   optimizer.step();
 //
-// A forward pass never communicates. The model and the group must outlive the wrapper.
+// A forward pass never communicates. The model must outlive the wrapper.
 template <class Model>
 class DistributedDataParallel : public Replica {
  public:
-  DistributedDataParallel(Model& model, ProcessGroup& group)
+  DistributedDataParallel(Model& model, const ProcessGroup& group)
       : Replica(model, group), module(model) {}
 
   template <class... Args>

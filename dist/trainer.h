@@ -83,8 +83,8 @@ struct TrainerOptions {
 // are collective.
 class Trainer {
  public:
-  Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& loader, ProcessGroup& group,
-          LossFunction loss, TrainerOptions options = {});
+  Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& loader,
+          const ProcessGroup& group, LossFunction loss, TrainerOptions options = {});
   ~Trainer();
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;

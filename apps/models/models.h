@@ -20,6 +20,12 @@ struct ModelSpec {
   double dropout = 0;
 };
 
+// [rows, features], whatever the shape of one row.
+inline Tensor as_rows(const Tensor& x) {
+  if (x.dim() == 2) return x;
+  return x.dim() == 1 ? x.unsqueeze(1) : x.flatten(1);
+}
+
 // Takes [rows, input...] to [rows, outputs]. Throws InputError if the spec makes no such model.
 std::unique_ptr<nn::Layer> make_model(const ModelSpec& spec);
 // "mlp(input=[1, 28, 28], outputs=10, ...)"

@@ -54,10 +54,10 @@ class Task {
   std::string description;
 };
 
-// Seeds the default generator, and calls one of those below. Bad input throws InputError.
+// Seeds the default generator first. Bad input throws InputError.
 std::unique_ptr<Task> make_task(const TaskOptions& options);
 
-std::unique_ptr<Task> make_supervised_task(const TaskOptions& options);  // toy, mlp and cnn.
+// What make_task calls for gpt.
 std::unique_ptr<Task> make_gpt_task(const TaskOptions& options);
 
 }  // namespace lockstep::apps

@@ -11,6 +11,12 @@ struct Batch : NamedTensors {
   int64_t rows = 0;
   int64_t first_row = 0;    // Where these rows start within the global batch.
   int64_t global_rows = 0;  // Fewer than batch_size in an epoch's last batch.
+
+  Batch to(Device device) const {
+    Batch moved = *this;
+    for (const auto& [name, value] : *this) moved.set(name, value.to(device));
+    return moved;
+  }
 };
 
 // Which contiguous share of each global batch a loader takes. Nothing is padded or repeated, so

@@ -1,0 +1,250 @@
+#include "lockstep/dist/trainer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <sstream>
+
+#include "lockstep/dist/training/checkpoint.h"
+#include "lockstep/dist/training/evaluate.h"
+#include "lockstep/dist/training/replicas.h"
+#include "lockstep/dist/training/step.h"
+#include "lockstep/dist/training/stop_signals.h"
+#include "lockstep/kernels/detail/activity.h"
+#include "lockstep/kernels/log.h"
+
+namespace lockstep::dist {
+namespace {
+
+TrainerOptions completed(TrainerOptions options, int64_t batch_size) {
+  const auto require = [](bool valid, const char* name, auto value, const char* range) {
+    if (!valid) fail<InputError>("Trainer: {} must be {}, but it is {}", name, range, value);
+  };
+  require(options.micro_batch >= 0, "micro_batch", options.micro_batch, "0 or more");
+  require(options.clip >= 0 && std::isfinite(options.clip), "clip", options.clip, "0 or more");
+  require(options.max_non_finite > 0, "max_non_finite", options.max_non_finite, "1 or more");
+  require(options.check_every >= 0, "check_every", options.check_every, "0 or more");
+  require(options.checkpoint_every >= 0, "checkpoint_every", options.checkpoint_every, "0 or more");
+  require(options.checkpoint_every == 0 || !options.checkpoint.empty(), "checkpoint_every",
+          options.checkpoint_every, "0 without a checkpoint's path");
+  require(is_floating(options.precision), "precision", to_string(options.precision), "f32 or bf16");
+  if (options.exact && options.micro_batch == 0) options.micro_batch = (batch_size + 7) / 8;
+  options.micro_batch = std::min(options.micro_batch, batch_size);
+  return options;
+}
+
+// All that decides the result, beside the starting weights.
+Metadata define_run(const nn::Optimizer& optimizer, const nn::DataLoader& loader,
+                    const TrainerOptions& options) {
+  const nn::LoaderOptions& data = loader.options();
+  Metadata definition = options.definition;
+  definition["batch size"] =
+      fmt::format("{}{}", data.batch_size, data.drop_last ? ", never short" : "");
+  definition["data order"] =
+      data.shuffle ? fmt::format("shuffled with seed {}", data.seed) : "unshuffled";
+  definition["dataset"] = fmt::format("{} rows with fingerprint {:016x}", loader.dataset().size(),
+                                      loader.dataset().fingerprint());
+  definition["seed"] = std::to_string(options.seed);
+  definition["optimizer"] = optimizer.describe();
+  definition["clip"] = fmt::format("{}", options.clip);
+  definition["precision"] = to_string(options.precision);
+  definition["exact mode"] =
+      options.exact ? fmt::format("on, with micro-batches of {}", options.micro_batch) : "off";
+  return definition;
+}
+
+void require_own_parameters(const nn::Module& model, const nn::Optimizer& optimizer) {
+  const std::vector<Tensor> own = model.parameters();
+  for (const Tensor& parameter : optimizer.parameters()) {
+    LOCKSTEP_REQUIRE(std::any_of(own.begin(), own.end(),
+                                 [&](const Tensor& other) { return other.is_same(parameter); }),
+                     "Trainer: the optimizer has a parameter, {}, that is not the model's, so the "
+                     "ranks would not share its gradient. Add it to the model.",
+                     raw::describe(parameter));
+  }
+}
+
+bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
+
+}  // namespace
+
+struct Trainer::State {
+  nn::Module& model;
+  nn::Optimizer& optimizer;
+  nn::DataLoader& loader;
+  const ProcessGroup group;
+  const TrainerOptions options;
+  const Metadata definition;
+  std::optional<detail::StopSignals> signals = {};
+  std::optional<detail::Step> step = {};
+
+  detail::RunPosition position = {};
+  int64_t saved_step = -1;
+  std::atomic<bool> stop_requested = false;
+  bool stop_agreed = false;
+  int stop_signal = 0;
+
+  int own_signal() const { return signals ? detail::StopSignals::received() : 0; }
+  void take_step(std::span<const nn::Batch> share);
+  void collect();
+  void receive(const detail::Outcome& outcome);
+  void save();
+  // If the ranks have agreed to stop: saves, and returns true.
+  bool stop_if_agreed();
+};
+
+void Trainer::State::take_step(std::span<const nn::Batch> share) {
+  if (options.before_step) options.before_step(share);
+  step->prepare(position.step, stop_requested || own_signal() != 0);
+  if (group.device() == Device::cpu) {
+    step->run(share);
+  } else {
+    std::vector<nn::Batch> moved;
+    for (const nn::Batch& batch : share) moved.push_back(batch.to(group.device()));
+    step->run(moved);
+  }
+  activity::step.store(++position.step, std::memory_order_relaxed);
+  if (step->note()) collect();
+
+  if (is_due(position.step, options.checkpoint_every)) {
+    save();
+  } else if (is_due(position.step, options.check_every)) {
+    detail::check_replicas(model, group);
+  }
+}
+
+void Trainer::State::collect() {
+  step->collect([this](const detail::Outcome& outcome) { receive(outcome); });
+}
+
+void Trainer::State::receive(const detail::Outcome& outcome) {
+  stop_agreed = stop_agreed || outcome.stop_voted;
+  if (outcome.report.updated) position.non_finite_streak = 0;
+  if (!outcome.is_finite) ++position.non_finite_streak;
+  if (options.on_step) options.on_step(outcome.report);
+  if (outcome.is_finite) return;
+
+  const std::string cause = outcome.non_finite_ranks.empty()
+                                ? "the sum of the ranks' gradients overflowed"
+                                : "the loss or a gradient was not finite on " +
+                                      detail::name_ranks(outcome.non_finite_ranks);
+  LOCKSTEP_REQUIRE(position.non_finite_streak < options.max_non_finite,
+                   "{} steps in a row had to be dropped. In the last, step {}, {}. Try a lower "
+                   "learning rate or clipping, and look for NaN in the data.",
+                   position.non_finite_streak, outcome.report.step, cause);
+  if (group.rank() == 0) {
+    log_notice(fmt::format("step {} was dropped: {}", outcome.report.step, cause));
+  }
+}
+
+void Trainer::State::save() {
+  collect();
+  if (saved_step == position.step) return;
+  const activity::PhaseScope phase(activity::Phase::saving);
+  detail::check_replicas(model, group);
+  if (options.before_save) options.before_save();
+  position.batches = loader.position();
+  detail::on_rank_zero(group, [this] {
+    detail::write_checkpoint(options.checkpoint, model, optimizer, definition, position);
+    return std::string();
+  });
+  saved_step = position.step;
+}
+
+bool Trainer::State::stop_if_agreed() {
+  if (!stop_agreed) return false;
+  collect();
+  const Tensor signal = tensor<int64_t>({own_signal()});
+  group.all_reduce(signal, ReduceOp::max);
+  stop_signal = signal.item<int>();
+  if (!options.checkpoint.empty()) save();
+  stop_agreed = stop_requested = false;
+  if (signals) detail::StopSignals::clear();
+  return true;
+}
+
+Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& loader,
+                 const ProcessGroup& group, LossFunction loss, TrainerOptions options) {
+  LOCKSTEP_REQUIRE(loss, "Trainer: the loss function is empty");
+  require_own_parameters(model, optimizer);
+  options = completed(std::move(options), loader.options().batch_size);
+  Metadata definition = define_run(optimizer, loader, options);
+
+  // These may change when a run is resumed, but they decide which collectives a rank calls.
+  Metadata shared = definition;
+  shared["checkpoint"] =
+      options.checkpoint.empty() ? "none" : fmt::format("every {} steps", options.checkpoint_every);
+  shared["replica check"] = fmt::format("every {} steps", options.check_every);
+  detail::require_agreement(shared, group);
+  detail::replicate(model, group);
+
+  loader.set_shard({group.rank(), group.world_size(), options.micro_batch, options.exact});
+  state_.reset(
+      new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
+  state_->step.emplace(model, optimizer, group, std::move(loss), state_->options);
+  if (state_->options.stop_on_signals) state_->signals.emplace();
+}
+
+Trainer::~Trainer() = default;
+
+bool Trainer::train(int64_t total_steps) {
+  State& state = *state_;
+  while (state.position.step < total_steps && !state.stop_agreed) {
+    state.take_step(state.loader.next_micro_batches());
+  }
+  state.collect();
+  return !state.stop_if_agreed();
+}
+
+bool Trainer::train_on(std::span<const nn::Batch> share) {
+  LOCKSTEP_REQUIRE(!share.empty(),
+                   "Trainer: train_on takes what next_micro_batches() gave, which is never empty");
+  state_->take_step(share);
+  state_->collect();
+  return !state_->stop_if_agreed();
+}
+
+int64_t Trainer::steps() const { return state_->position.step; }
+
+Totals Trainer::evaluate(nn::DataLoader& loader, const Measure& measure) {
+  LOCKSTEP_REQUIRE(&loader != &state_->loader,
+                   "Trainer: evaluate would move the training loader. Give it one of its own.");
+  return detail::evaluate(state_->model, loader, state_->group, measure, state_->options);
+}
+
+bool Trainer::resume() {
+  State& state = *state_;
+  const std::filesystem::path& path = state.options.checkpoint;
+  LOCKSTEP_REQUIRE(!path.empty(), "Trainer: resume needs the checkpoint's path in the options");
+  const std::string found = detail::on_rank_zero(state.group, [&] {
+    std::error_code unreadable;
+    if (!std::filesystem::exists(path, unreadable) && !unreadable) return std::string();
+    const auto [step, batches, streak] =
+        detail::read_checkpoint(path, state.model, state.optimizer, state.definition);
+    return fmt::format("{} {} {}", step, batches, streak);
+  });
+  if (found.empty()) return false;
+
+  detail::RunPosition& position = state.position;
+  std::istringstream(found) >> position.step >> position.batches >> position.non_finite_streak;
+  detail::broadcast_state(state.model.state_dict(), state.group);
+  detail::broadcast_state(state.optimizer.state_dict(), state.group);
+  state.loader.seek(position.batches);
+  state.saved_step = position.step;
+  activity::step.store(position.step, std::memory_order_relaxed);
+  return true;
+}
+
+void Trainer::save() {
+  LOCKSTEP_REQUIRE(!state_->options.checkpoint.empty(),
+                   "Trainer: save needs the checkpoint's path in the options");
+  state_->save();
+}
+
+void Trainer::check_replicas() { detail::check_replicas(state_->model, state_->group); }
+
+void Trainer::request_stop() { state_->stop_requested = true; }
+
+int Trainer::stop_signal() const { return state_->stop_signal; }
+
+}  // namespace lockstep::dist

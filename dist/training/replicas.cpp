@@ -1,0 +1,185 @@
+#include "lockstep/dist/training/replicas.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "lockstep/autograd/detail/node.h"
+#include "lockstep/tensor/detail/raw.h"
+
+namespace lockstep::dist::detail {
+namespace {
+
+using Entries = std::vector<std::string>;
+
+// Entries travel joined by a byte that no name holds.
+std::vector<Entries> gather_entries(const Entries& own, const ProcessGroup& group) {
+  std::string joined;
+  for (const std::string& entry : own) joined += entry + '\0';
+  std::vector<Entries> all;
+  for (const std::string& text : group.all_gather_text(joined)) {
+    Entries& entries = all.emplace_back();
+    for (size_t begin = 0, end; (end = text.find('\0', begin)) != text.npos; begin = end + 1) {
+      entries.push_back(text.substr(begin, end - begin));
+    }
+  }
+  return all;
+}
+
+// The ranks that hold one value, for each value at some position. The largest camp comes first.
+struct Disagreement {
+  struct Camp {
+    std::string value;
+    std::vector<int> ranks;
+  };
+  size_t position;
+  std::vector<Camp> camps;
+
+  std::string table() const {
+    std::string text;
+    for (const Camp& camp : camps) {
+      text += fmt::format("\n  {:<12} {}", name_ranks(camp.ranks), camp.value);
+    }
+    return text;
+  }
+};
+
+Disagreement camps_at(size_t position, const std::vector<Entries>& all) {
+  Disagreement found{position, {}};
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    const std::string value = position < all[rank].size() ? all[rank][position] : "nothing";
+    auto camp = std::find_if(found.camps.begin(), found.camps.end(),
+                             [&](const auto& other) { return other.value == value; });
+    if (camp == found.camps.end()) camp = found.camps.insert(camp, {value, {}});
+    camp->ranks.push_back(static_cast<int>(rank));
+  }
+  std::stable_sort(found.camps.begin(), found.camps.end(),
+                   [](const auto& a, const auto& b) { return a.ranks.size() > b.ranks.size(); });
+  return found;
+}
+
+std::optional<Disagreement> first_disagreement(const Entries& own, const ProcessGroup& group) {
+  const std::vector<Entries> all = gather_entries(own, group);
+  if (std::count(all.begin(), all.end(), own) == group.world_size()) return std::nullopt;
+  for (size_t position = 0;; ++position) {
+    Disagreement found = camps_at(position, all);
+    if (found.camps.size() > 1) return found;
+  }
+}
+
+void require_same_model(const nn::Module& model, const ProcessGroup& group) {
+  Entries layout;
+  for (const auto& [name, value] : model.named_parameters()) {
+    layout.push_back(fmt::format("parameter '{}' {}{}", name, raw::describe(value),
+                                 value.requires_grad() ? "" : ", frozen"));
+  }
+  for (const auto& [name, value] : model.named_buffers()) {
+    layout.push_back(fmt::format("buffer '{}' {}", name, raw::describe(value)));
+  }
+  if (const auto found = first_disagreement(layout, group)) {
+    fail(
+        "the ranks built different models. The first tensor that differs:{}\n"
+        "Every rank must add the same parameters in the same order.",
+        found->table());
+  }
+}
+
+}  // namespace
+
+void replicate(nn::Module& model, const ProcessGroup& group) {
+  for (const auto& [name, value] : model.named_parameters()) {
+    const auto* node = lockstep::detail::node_of(value);
+    LOCKSTEP_REQUIRE(node == nullptr || !node->used.defined(),
+                     "'{}' already belongs to a DistributedDataParallel or a Trainer. A Trainer "
+                     "takes the plain model, and only one of them may hold it at a time.",
+                     name);
+  }
+  if (group.world_size() > 1) require_same_model(model, group);
+  model.to(group.device());
+  broadcast_state(model.state_dict(), group);
+}
+
+void broadcast_state(const NamedTensors& state, const ProcessGroup& group) {
+  if (group.world_size() == 1) return;
+  for (const auto& [name, value] : state) {
+    const Tensor packed = raw::contiguous(raw::alias(value));
+    group.broadcast(packed);
+    if (!value.is_contiguous()) raw::copy(value, packed);
+  }
+}
+
+void check_replicas(const nn::Module& model, const ProcessGroup& group) {
+  if (group.world_size() == 1) return;
+  const std::vector<Tensor> parameters = model.parameters();
+  Entries sums;
+  for (const Tensor& value : parameters) {
+    sums.push_back(fmt::format("checksum {:08x}", checksum(value)));
+  }
+  const auto found = first_disagreement(sums, group);
+  if (!found) return;
+
+  const auto& camps = found->camps;
+  std::vector<int> odd;
+  const bool has_majority = camps[0].ranks.size() > camps[1].ranks.size();
+  for (size_t i = has_majority ? 1 : 0; i < camps.size(); ++i) {
+    odd.insert(odd.end(), camps[i].ranks.begin(), camps[i].ranks.end());
+  }
+  std::sort(odd.begin(), odd.end());
+  const NamedTensors named = model.named_parameters();
+  fail(
+      "the replicas have drifted apart: '{}' differs {} {}:{}\n"
+      "Something wrote to it on some ranks only, or memory is failing. "
+      "Resume from the last checkpoint, which was checked when it was saved.",
+      (named.begin() + static_cast<ptrdiff_t>(found->position))->first,
+      has_majority ? "on" : "between", name_ranks(odd), found->table());
+}
+
+void require_agreement(const std::map<std::string, std::string>& values,
+                       const ProcessGroup& group) {
+  if (group.world_size() == 1) return;
+  Entries entries;
+  for (const auto& [name, value] : values) entries.push_back(fmt::format("{}: {}", name, value));
+  if (const auto found = first_disagreement(entries, group)) {
+    fail<InputError>(
+        "the ranks were set up for different runs:{}\n"
+        "Give every rank the same settings and the same data.",
+        found->table());
+  }
+}
+
+std::string on_rank_zero(const ProcessGroup& group, const std::function<std::string()>& work) {
+  enum Outcome : char { kDone = 'd', kBadInput = 'i', kFailed = 'f' };
+  if (group.world_size() == 1) return work();
+  std::string reply;
+  try {
+    if (group.rank() == 0) reply = static_cast<char>(kDone) + work();
+  } catch (const InputError& error) {
+    reply = static_cast<char>(kBadInput) + std::string(error.what());
+  } catch (const std::exception& error) {
+    reply = static_cast<char>(kFailed) + std::string(error.what());
+  }
+  reply = group.all_gather_text(reply).front();
+  if (reply.front() == kBadInput) throw InputError(reply.substr(1));
+  if (reply.front() == kFailed) throw Error("rank 0: " + reply.substr(1));
+  return reply.substr(1);
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    text += fmt::format("{}{}", first > 0 ? ", " : "", ranks[first]);
+    if (last > first) text += fmt::format("-{}", ranks[last]);
+  }
+  return text;
+}
+
+uint32_t checksum(const Tensor& tensor, uint32_t crc) {
+  if (tensor.numel() == 0) return crc;
+  const Tensor host = raw::contiguous(raw::to(tensor, Device::cpu));
+  return static_cast<uint32_t>(
+      crc32_z(crc, static_cast<const Bytef*>(host.raw_data()), host.nbytes()));
+}
+
+}  // namespace lockstep::dist::detail

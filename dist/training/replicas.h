@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "lockstep/dist/process_group.h"
+#include "lockstep/nn/module.h"
+
+// Making ranks agree, and checking that they do. Every function with a group is collective.
+namespace lockstep::dist::detail {
+
+// Checks that all ranks built the same model, moves it to the device, and broadcasts rank 0's.
+void replicate(nn::Module& model, const ProcessGroup& group);
+void broadcast_state(const NamedTensors& state, const ProcessGroup& group);
+// Throws on every rank unless the parameters have the same bits on all.
+void check_replicas(const nn::Module& model, const ProcessGroup& group);
+
+// Throws an InputError on every rank, naming the first value on which they differ.
+void require_agreement(const std::map<std::string, std::string>& values, const ProcessGroup& group);
+
+// Runs `work` on rank 0, and gives every rank its result or throws its error on every rank.
+std::string on_rank_zero(const ProcessGroup& group, const std::function<std::string()>& work);
+
+// "rank 2", or "ranks 0-2, 5".
+std::string name_ranks(const std::vector<int>& ranks);
+// The CRC-32 of the elements, continued from `crc`.
+uint32_t checksum(const Tensor& tensor, uint32_t crc = 0);
+
+}  // namespace lockstep::dist::detail
