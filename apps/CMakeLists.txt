@@ -17,7 +17,7 @@ set_source_files_properties(cli/parse.cpp PROPERTIES
 file(GLOB command_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp */*/*.cpp)
 list(FILTER command_sources EXCLUDE REGEX "^(cli|lessons|bench/peers)/")
 lockstep_app_code(app_commands STATIC ${command_sources})
-target_link_libraries(app_commands PUBLIC app_cli $<TARGET_NAME_IF_EXISTS:lockstep_pcre2>)
+target_link_libraries(app_commands PUBLIC app_cli lockstep_utf8proc $<TARGET_NAME_IF_EXISTS:lockstep_pcre2>)
 
 lockstep_app_code(app_main OBJECT main.cpp)
 add_executable(lockstep_command)

@@ -104,6 +104,20 @@ if(LOCKSTEP_APPS)
     target_compile_definitions(lockstep_pcre2 PRIVATE
       HAVE_CONFIG_H HAVE_MEMMOVE SUPPORT_UNICODE PCRE2_CODE_UNIT_WIDTH=8)
   endif()
+
+  # For letter case and composed accents in tables.
+  find_path(LOCKSTEP_UTF8PROC_INCLUDE_DIR utf8proc.h)
+  find_library(LOCKSTEP_UTF8PROC_LIBRARY utf8proc)
+  if(LOCKSTEP_UTF8PROC_INCLUDE_DIR AND LOCKSTEP_UTF8PROC_LIBRARY)
+    lockstep_import_headers(lockstep_utf8proc ${LOCKSTEP_UTF8PROC_INCLUDE_DIR})
+    target_link_libraries(lockstep_utf8proc INTERFACE ${LOCKSTEP_UTF8PROC_LIBRARY})
+  else()
+    lockstep_fetch(utf8proc libutf8proc-dev
+      https://github.com/JuliaStrings/utf8proc/archive/refs/tags/v2.8.0.tar.gz
+      a0a60a79fe6f6d54e7d411facbfcc867a6e198608f2cd992490e46f04b1bcecc)
+    enable_language(C)
+    lockstep_fetched_library(lockstep_utf8proc ${source} ${source}/utf8proc.c)
+  endif()
 endif()
 
 if(LOCKSTEP_TESTS)

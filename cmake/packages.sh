@@ -15,6 +15,7 @@ fmt           library fmt/core.h        libfmt-dev            fmt-devel         
 json          library nlohmann/json.hpp nlohmann-json3-dev    json-devel        nlohmann-json nlohmann-json
 zlib          library zlib.h            zlib1g-dev            zlib-devel        zlib          -
 pcre2         library pcre2.h           libpcre2-dev          pcre2-devel       pcre2         pcre2
+utf8proc      library utf8proc.h        libutf8proc-dev       utf8proc-devel    libutf8proc   utf8proc
 gtest         library gtest/gtest.h     libgtest-dev          gtest-devel       gtest         googletest
 git           extra   git               git                   git               git           git
 pkg-config    extra   pkg-config        pkg-config            pkgconf           pkgconf       pkgconf

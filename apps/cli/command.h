@@ -34,6 +34,7 @@ struct Flag {
   std::string placeholder;  // Empty for a switch, which takes no value.
   std::string default_text;
   bool is_required = false;
+  bool repeats = false;  // Stores each occurrence, and not only the last.
   std::vector<std::function<void(const std::string&)>> checks;
   std::function<void(const std::string&)> store;
 };

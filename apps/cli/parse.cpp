@@ -58,11 +58,12 @@ class Parser {
       return;
     }
     const auto store = [&flag](const CLI::results_t& given) {
-      return flag.set(given.back()), true;
+      for (const std::string& text : given) flag.set(text);
+      return true;
     };
     CLI::Option& option = *app.add_option(flag.names, CLI::callback_t(store), flag.help);
     option.type_name(flag.placeholder)->default_str(flag.default_text)->required(flag.is_required);
-    if (flag.names.starts_with('-')) option.take_last();
+    if (flag.names.starts_with('-')) flag.repeats ? option.take_all() : option.take_last();
   }
 
   // CLI11 never sees these words: it would read flags among them, and split "[a,b]".

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "apps/table/options.h"
 #include "lockstep/nn/data/dataset.h"
 
 // What --data and --test-data may name, for the models that map "x" to "y".
@@ -22,6 +23,7 @@ struct SourceOptions {
   uint64_t seed = 0;
   Problem synthetic;   // What "synthetic" makes.
   bool quiet = false;  // Rank 0 alone says what it found in a table.
+  table::Options table;
 };
 
 // In both datasets "x" is f32 [input...], and "y" is an i64 class or f32 [outputs].

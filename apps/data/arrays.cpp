@@ -1,0 +1,90 @@
+#include "apps/data/arrays.h"
+
+#include "apps/cli/refuse.h"
+#include "apps/table/text.h"
+#include "lockstep/tensor/npy.h"
+#include "lockstep/tensor/safetensors.h"
+
+namespace lockstep::apps {
+namespace {
+
+namespace fs = std::filesystem;
+
+enum class ArrayFormat : uint8_t { none, folder, safetensors, npy, idx };
+
+// By content where it tells, and by name for a file that is too damaged to tell.
+ArrayFormat array_format_of(const fs::path& path) {
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) return ArrayFormat::folder;
+  const std::string name = table::fold(path.filename().string());
+  if (name.ends_with(".safetensors")) return ArrayFormat::safetensors;
+  if (name.ends_with(".npy") || name.ends_with(".npz")) return ArrayFormat::npy;
+  if (name.ends_with("-ubyte") || name.ends_with("-ubyte.gz")) return ArrayFormat::idx;
+  if (!fs::is_regular_file(path, ignored)) return ArrayFormat::none;  // A pipe reads only once.
+
+  const Bytes file = map_file(path);
+  if (file.view().starts_with("\x93NUMPY")) return ArrayFormat::npy;
+  if (file.view().starts_with({"\0\0\x08", 3})) return ArrayFormat::idx;
+  const bool has_header = file.slice(4).view().starts_with({"\0\0\0\0{", 5});
+  return has_header ? ArrayFormat::safetensors : ArrayFormat::none;
+}
+
+nn::TensorDataset::Field as_input(const StoredArray& x) { return {"x", x, DType::f32}; }
+
+Arrays open_safetensors_data(const fs::path& path) {
+  const std::map<std::string, StoredArray> arrays = open_safetensors(path);
+  if (!arrays.contains("x"))
+    refuse("{} has no tensor named \"x\"{}; data needs \"x\" and \"y\"", path.string(),
+           arrays.empty() ? "" : " (its first is " + table::shown(arrays.begin()->first) + ")");
+  return {as_input(arrays.at("x")),
+          arrays.contains("y") ? std::optional(arrays.at("y")) : std::nullopt};
+}
+
+Arrays open_data_folder(const fs::path& folder, nn::Split split) {
+  std::error_code ignored;
+  if (fs::exists(folder / "x.npy", ignored))
+    return {as_input(open_npy(folder / "x.npy")), fs::exists(folder / "y.npy", ignored)
+                                                      ? std::optional(open_npy(folder / "y.npy"))
+                                                      : std::nullopt};
+  if (split == nn::Split::test && !nn::has_idx_split(folder, split)) split = nn::Split::train;
+  if (!nn::has_idx_split(folder, split))
+    refuse("{} is a folder, but has neither x.npy nor train-images-idx3-ubyte (gzipped or not)",
+           folder.string());
+  const auto dataset = nn::load_idx_dataset(folder, split);
+  return {dataset->fields()[0], dataset->fields()[1].values};
+}
+
+Arrays open_any_arrays(const fs::path& path, nn::Split split) {
+  switch (array_format_of(path)) {
+    case ArrayFormat::folder:
+      return open_data_folder(path, split);
+    case ArrayFormat::npy:
+      return {as_input(open_npy(path))};
+    case ArrayFormat::idx:
+      return {nn::idx_images(path)};
+    case ArrayFormat::safetensors:
+      return open_safetensors_data(path);
+    case ArrayFormat::none:
+      break;
+  }
+  map_file(path);  // Says why, if it cannot be read at all.
+  refuse("{} is not an IDX, npy or safetensors file, but the model's training data was",
+         path.string());
+}
+
+}  // namespace
+
+bool holds_arrays(const fs::path& path) { return array_format_of(path) != ArrayFormat::none; }
+
+Arrays open_arrays(const fs::path& path, nn::Split split) {
+  Arrays arrays = open_any_arrays(path, split);
+  StoredArray::Layout layout = arrays.x.values.layout();
+  if (layout.shape.empty() || layout.shape.numel() == 0)
+    refuse("{}: x has the shape {}, but needs at least one row of numbers", path.string(),
+           to_string(layout.shape));
+  if (layout.shape.size() == 1) layout.shape.push_back(1);
+  arrays.x.values = {layout, arrays.x.values.bytes()};
+  return arrays;
+}
+
+}  // namespace lockstep::apps

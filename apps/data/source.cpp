@@ -1,0 +1,133 @@
+#include "apps/data/source.h"
+
+#include <algorithm>
+
+#include "apps/cli/refuse.h"
+#include "apps/data/arrays.h"
+#include "apps/data/synthetic.h"
+#include "apps/table/encode.h"
+#include "lockstep/kernels/log.h"
+
+namespace lockstep::apps {
+namespace {
+
+constexpr int64_t kMostClasses = 100'000;
+
+// One more than the largest label. Refuses any that is negative, or not below `limit`.
+int64_t count_classes(const StoredArray& labels, int64_t limit, const std::string& path) {
+  constexpr int64_t kLabelsAtOnce = 1 << 16;
+  const int64_t rows = labels.shape()[0];
+  int64_t classes = 2;
+  for (int64_t first = 0; first < rows; first += kLabelsAtOnce) {
+    const Tensor piece = labels.row_range(first, std::min(kLabelsAtOnce, rows - first), DType::i64);
+    const int64_t* label = piece.data<int64_t>();
+    for (int64_t i = 0; i < piece.numel(); ++i) {
+      if (label[i] < 0 || label[i] >= limit)
+        refuse("{}: the label in row {} is {}, which is out of range: classes are 0 to {}{}", path,
+               first + i, label[i], limit - 1,
+               limit == kMostClasses ? " at most. To predict numbers, save y as floats." : "");
+      classes = std::max(classes, label[i] + 1);
+    }
+  }
+  return classes;
+}
+
+// Classes as [rows], and numbers as [rows, outputs].
+StoredArray targets_of(const Arrays& arrays, const std::string& path) {
+  if (!arrays.y)
+    refuse(
+        "{} has x but no y. Give a safetensors file with both, a folder with x.npy and y.npy, "
+        "or a folder of IDX files.",
+        path);
+  StoredArray::Layout layout = arrays.y->layout();
+  const Shape shape = layout.shape;
+  const int64_t rows = arrays.x.values.shape()[0];
+  if (shape.empty() || shape[0] != rows)
+    refuse("{}: x has {} rows, but y has the shape {}", path, rows, to_string(shape));
+  const int64_t width = shape.numel() / rows;
+  const bool classes = !is_floating(arrays.y->dtype());
+  if (classes ? width != 1 : width == 0 || shape.size() > 2)
+    refuse("{}: y is {}{}, but must be one integer class for each row, or floats [rows, outputs]",
+           path, to_string(arrays.y->dtype()), to_string(shape));
+  layout.shape = classes ? Shape{rows} : Shape{rows, width};
+  return {layout, arrays.y->bytes()};
+}
+
+// Its rows are in `train`, whichever split they are.
+Source read_array_source(const std::string& path, nn::Split split, int64_t class_limit) {
+  const Arrays arrays = open_arrays(path, split);
+  const StoredArray y = targets_of(arrays, path);
+  Source source{{arrays.x.values.shape()}};
+  source.input.erase(0);
+  source.classifies = !is_floating(y.dtype());
+  source.outputs = source.classifies ? count_classes(y, class_limit, path) : y.shape()[1];
+  source.train = std::make_shared<nn::TensorDataset>(
+      nn::TensorDataset({arrays.x, {"y", y, source.classifies ? DType::i64 : DType::f32}}));
+  return source;
+}
+
+std::string describe_problem(const Problem& problem) {
+  return fmt::format("rows of shape {} and {}", to_string(problem.input),
+                     problem.classifies ? "classes" : fmt::format("{} outputs", problem.outputs));
+}
+
+void add_test_arrays(Source& source, const std::string& path) {
+  const Source test =
+      read_array_source(path, nn::Split::test, source.classifies ? source.outputs : kMostClasses);
+  if (describe_problem(test) != describe_problem(source))
+    refuse("{}: the test data has {}, but the training data has {}", path, describe_problem(test),
+           describe_problem(source));
+  source.test = test.train;
+}
+
+Source read_table_source(const SourceOptions& options) {
+  table::Notices notices;
+  table::Options rules = options.table;
+  if (!options.test_data.empty()) rules.holdout = 0;
+  const table::TrainingData data =
+      table::learn_table({map_file(options.data), options.data, {options.target}, notices},
+                         options.target, rules, options.seed, notices);
+  const table::Schema& schema = data.schema;
+  Source source{{{schema.inputs()}, schema.target.width(), schema.target.is_category()},
+                data.train,
+                data.test,
+                schema.to_json()};
+  if (!options.test_data.empty()) {
+    if (holds_arrays(options.test_data))
+      refuse("--data is a table, so --test-data must be one too, but {} is not", options.test_data);
+    source.test = table::encode_table(
+        {map_file(options.test_data), options.test_data, schema.feature_names(), notices}, schema,
+        true, rules.decimal, notices);
+  }
+  if (!options.quiet)
+    for (const std::string& notice : notices) log_notice(notice);
+  return source;
+}
+
+}  // namespace
+
+Source load_source(const SourceOptions& options) {
+  if (options.data.empty()) refuse("--data must name a file, a folder, or the word synthetic");
+  const bool synthetic = options.data == "synthetic";
+  if (!synthetic && !holds_arrays(options.data)) return read_table_source(options);
+  if (!options.target.empty() || options.table != table::Options{})
+    refuse("--target and the other flags for tables do not apply to {}", options.data);
+
+  Source source = synthetic ? make_synthetic(options.synthetic, options.seed)
+                            : read_array_source(options.data, nn::Split::train, kMostClasses);
+  if (!options.test_data.empty()) {
+    add_test_arrays(source, options.test_data);
+  } else if (!synthetic && nn::has_idx_split(options.data, nn::Split::test)) {
+    add_test_arrays(source, options.data);
+  }
+  return source;
+}
+
+void Source::save(const std::filesystem::path& folder) const {
+  const std::filesystem::path path = folder / table::Schema::kFileName;
+  if (!schema.empty()) return write_file_atomically(path, schema);
+  std::error_code ignored;
+  std::filesystem::remove(path, ignored);
+}
+
+}  // namespace lockstep::apps
