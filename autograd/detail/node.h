@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -53,6 +52,8 @@ struct Node {
   PassListener* listener = nullptr;
   size_t listener_index = 0;  // For the listener's own use.
 };
+
+void add_to_grad(Node& leaf, const Tensor& gradient);
 
 // The node of a tensor that requires a gradient, or null.
 inline Node* node_of(const Tensor& tensor) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include "lockstep/kernels/detail/table.h"
 #include "lockstep/kernels/device.h"
 
@@ -31,6 +33,10 @@ struct Backend {
 // Each starts its device on first use, or throws the reason why it cannot.
 const Backend& cpu_backend();
 const Backend& cuda_backend();
+
+// Switches to the vector code of that name, as ranks on unequal machines must. No kernel may be
+// running meanwhile.
+void use_cpu_variant(std::string_view name);
 
 inline const Backend& backend(Device device) {
   return device == Device::cpu ? cpu_backend() : cuda_backend();

@@ -1,0 +1,115 @@
+#include "lockstep/autograd/detail/op.h"
+
+namespace lockstep {
+namespace {
+
+using namespace detail;
+namespace op = kernels::op;
+
+// Broadcasting here would turn [n, 1] against [n] into a silently wrong loss.
+void require_pair(const char* name, const Tensor& input, const Tensor& target) {
+  LOCKSTEP_REQUIRE(input.shape() == target.shape(),
+                   "{}: the input has the shape {} but the target {}. Reshape one to match", name,
+                   to_string(input.shape()), to_string(target.shape()));
+  raw::require_dtype(name, "input", input, DType::f32);
+  raw::require_dtype(name, "target", target, DType::f32);
+  raw::require_same_device(name, input, target);
+}
+
+Tensor reduced(const Tensor& losses, Reduction reduction) {
+  if (reduction == Reduction::none) return losses;
+  return reduction == Reduction::sum ? sum(losses) : mean(losses);
+}
+
+}  // namespace
+
+Tensor cross_entropy(const Tensor& input, const Tensor& any_labels,
+                     const CrossEntropyOptions& options) {
+  const kernels::Rows rows = rows_of("cross_entropy", input);
+  Shape expected = input.shape();
+  expected.erase(input.dim() - 1);
+  LOCKSTEP_REQUIRE(
+      any_labels.shape() == expected && rows.width > 0,
+      "cross_entropy: logits of the shape {} need at least one class, last, and labels of "
+      "the shape {}, but the labels have {}",
+      to_string(input.shape()), to_string(expected), to_string(any_labels.shape()));
+  const Tensor logits = dense("cross_entropy", input);
+  const Tensor labels = dense_indices("cross_entropy", "labels", any_labels, input);
+  const Device device = logits.device();
+  const Tensor losses = empty(expected, DType::f32, device), counted = empty_like(losses),
+               log_sum_exp = empty_like(losses);
+  if (rows.count > 0) {
+    kernels::run(device, &Table::cross_entropy, rows, floats(logits), labels.data<int64_t>(),
+                 options.ignore_index, floats(losses), floats(counted), floats(log_sum_exp));
+    raw::check_indices(device);
+  }
+  const Tensor count = options.reduction == Reduction::mean ? raw::sum_to(counted, {}) : Tensor();
+  const Tensor total = options.reduction == Reduction::none ? losses : raw::sum_to(losses, {});
+  return record(
+      "cross_entropy", count.defined() ? total / count : total, {input},
+      [=, logits = Saved(logits), labels = Saved(labels)](const Tensor& dy, Gradients& dx) {
+        const kernels::Output target = output(dx, 0);
+        if (rows.count == 0) return;
+        const Tensor dloss = count.defined() ? dy / count : raw::contiguous(dy);
+        kernels::run(device, &Table::cross_entropy_backward, rows, floats(*logits),
+                     labels->data<int64_t>(), options.ignore_index, floats(log_sum_exp),
+                     floats(dloss), dloss.dim() > 0 ? 1 : 0, target);
+      });
+}
+
+Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
+  require_pair("mse_loss", input, target);
+  if (reduction == Reduction::none || input.numel() == 0)
+    return reduced(pow(input - target, 2), reduction);
+  const Tensor error = raw::binary<op::Sub>(input, target);
+  Tensor loss = empty({}, DType::f32, error.device());
+  kernels::run(loss.device(), &Table::sum_squares, error.numel(), floats(error), {floats(loss)});
+  const Tensor count =
+      raw::scalar_like(loss, reduction == Reduction::mean ? static_cast<double>(error.numel()) : 1);
+  raw::binary_in_place<op::Div>(loss, count);
+  return record("mse_loss", std::move(loss), {input, target}, [=](const Tensor& dy, Gradients& dx) {
+    // A graph runs once, so the error's memory can become the gradient.
+    const Tensor slope = raw::binary<op::Add>(dy, dy);
+    raw::binary_in_place<op::Div>(slope, count);
+    raw::binary_in_place<op::Mul>(error, slope);
+    dx.add(0, error);
+    if (dx.wanted(1)) dx.add(1, -error);
+  });
+}
+
+Tensor l1_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
+  require_pair("l1_loss", input, target);
+  return reduced(abs(input - target), reduction);
+}
+
+// As in PyTorch, the logarithms stop at -100 and the gradient's divisor at 1e-12.
+Tensor binary_cross_entropy(const Tensor& probabilities, const Tensor& target,
+                            Reduction reduction) {
+  require_pair("binary_cross_entropy", probabilities, target);
+  const Tensor p = probabilities.detach(), t = target.detach();
+  // On a GPU this would wait for the host. There the loss is NaN.
+  if (p.device() == Device::cpu && p.numel() > 0) {
+    const float lowest = min(p).item(), highest = max(p).item();
+    LOCKSTEP_REQUIRE(
+        !(lowest < 0 || highest > 1),
+        "binary_cross_entropy: probabilities must be in [0, 1], but range from {} to {}. "
+        "For logits, use binary_cross_entropy_with_logits",
+        lowest, highest);
+  }
+  const Tensor log_yes = maximum(log(p), -100), log_no = maximum(log(1 - p), -100);
+  const auto backward = [=, p = Saved(p), t = Saved(t)](const Tensor& dy, Gradients& dx) {
+    if (dx.wanted(0)) dx.add(0, dy * (*p - *t) / maximum(*p * (1 - *p), 1e-12));
+    if (dx.wanted(1)) dx.add(1, dy * (log_no - log_yes));
+  };
+  return reduced(record("binary_cross_entropy", (t - 1) * log_no - t * log_yes,
+                        {probabilities, target}, backward),
+                 reduction);
+}
+
+Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target,
+                                        Reduction reduction) {
+  require_pair("binary_cross_entropy_with_logits", logits, target);
+  return reduced(target * softplus(-logits) + (1 - target) * softplus(logits), reduction);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,168 @@
+// Convolution as a matrix product, one image and group at a time. The image is unfolded into
+// "columns": a row per input channel and kernel position, and a column per output pixel.
+#include "lockstep/kernels/cpu/vector/tiles.h"
+
+namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
+namespace {
+
+// The sizes of one group.
+struct Group {
+  explicit Group(const Conv& conv)
+      : channels(conv.in_channels / conv.groups),
+        filters(conv.out_channels / conv.groups),
+        taps(channels * conv.y.kernel * conv.x.kernel),
+        pixels(conv.y.out * conv.x.out),
+        input(channels * conv.y.in * conv.x.in),
+        output(filters * pixels),
+        weights(filters * taps) {}
+  int64_t channels, filters, taps, pixels, input, output, weights;
+};
+
+// The outputs [begin, end) at which a kernel position falls inside the image, at out * stride +
+// shift.
+struct Reach {
+  Reach(const Axis& axis, int64_t position)
+      : shift(position * axis.dilation - axis.padding),
+        begin(divide_up(greater(-shift, 0), axis.stride)),
+        end(lesser(divide_up(greater(axis.in - shift, 0), axis.stride), axis.out)) {}
+  int64_t shift, begin, end;
+};
+
+// Calls line(offset in the columns, offset in the image, length) for each stretch that they share.
+template <class Line>
+LOCKSTEP_INLINE void each_line(const Conv& conv, const Group& group, const Line& line) {
+  const Axis y = conv.y, x = conv.x;
+  for (int64_t ky = 0; ky < y.kernel; ++ky) {
+    for (int64_t kx = 0; kx < x.kernel; ++kx) {
+      const Reach down(y, ky), across(x, kx);
+      for (int64_t channel = 0; channel < group.channels; ++channel) {
+        const int64_t tap = (channel * y.kernel + ky) * x.kernel + kx;
+        for (int64_t row = down.begin; row < down.end; ++row) {
+          line(tap * group.pixels + row * x.out + across.begin,
+               (channel * y.in + row * y.stride + down.shift) * x.in + across.begin * x.stride +
+                   across.shift,
+               greater(across.end - across.begin, 0));
+        }
+      }
+    }
+  }
+}
+
+void unfold(const Conv& conv, const Group& group, const float* image, float* columns) {
+  if (conv.y.padding + conv.x.padding > 0)
+    memset(columns, 0, group.taps * group.pixels * sizeof(float));
+  const int64_t stride = conv.x.stride;
+  each_line(conv, group, [=](int64_t to, int64_t from, int64_t length) LOCKSTEP_LOOP {
+    if (stride == 1) {
+      each_vector(length, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+        lanes.set(columns + to + i, lanes.get(image + from + i));
+      });
+    } else {
+      for (int64_t i = 0; i < length; ++i) columns[to + i] = image[from + i * stride];
+    }
+  });
+}
+
+void fold_into(const Conv& conv, const Group& group, const float* columns, float* image) {
+  const int64_t stride = conv.x.stride;
+  each_line(conv, group, [=](int64_t from, int64_t to, int64_t length) LOCKSTEP_LOOP {
+    if (stride == 1) {
+      each_vector(length, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+        put({image, true}, to + i, lanes, lanes.get(columns + from + i));
+      });
+    } else {
+      for (int64_t i = 0; i < length; ++i) image[to + i * stride] += columns[from + i];
+    }
+  });
+}
+
+void conv(const Context&, const Conv& shape, const float* x, const float* weight, const float* bias,
+          Activation activation, float* y) {
+  const Group group(shape);
+  each_row(shape.batch * shape.groups, group.output * group.taps / 8, [&](int64_t item) {
+    const int64_t first_filter = item % shape.groups * group.filters;
+    float* columns = scratch(Scratch::task, group.taps * group.pixels);
+    float* out = y + item * group.output;
+    unfold(shape, group, x + item * group.input, columns);
+    multiply_in_blocks(group.filters, group.pixels, group.taps,
+                       {weight + first_filter * group.taps, group.taps, 1},
+                       {columns, group.pixels, 1}, {out, group.pixels, false});
+    for (int64_t filter = 0; filter < group.filters; ++filter, out += group.pixels) {
+      const Vec shift(bias != nullptr ? bias[first_filter + filter] : 0.f);
+      each_vector(group.pixels, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+        const Vec value = lanes.get(out + i) + shift;
+        lanes.set(out + i, activation == Activation::relu ? op::Relu::value(value, 0) : value);
+      });
+    }
+  });
+}
+
+void input_gradient(const Conv& shape, const float* weight, const float* dy, Output dx) {
+  const Group group(shape);
+  each_row(shape.batch * shape.groups, group.output * group.taps / 8, [&](int64_t item) {
+    float* columns = scratch(Scratch::task, group.taps * group.pixels);
+    float* image = dx.data + item * group.input;
+    multiply_in_blocks(group.taps, group.pixels, group.filters,
+                       {weight + item % shape.groups * group.weights, 1, group.taps},
+                       {dy + item * group.output, group.pixels, 1}, {columns, group.pixels, false});
+    if (!dx.accumulate) memset(image, 0, group.input * sizeof(float));
+    fold_into(shape, group, columns, image);
+  });
+}
+
+// The batch is cut into a fixed number of chunks, whose sums are then added in order.
+void weight_gradient(const Conv& shape, const float* x, const float* dy, Output dweight) {
+  const Group group(shape);
+  const int64_t chunks = lesser(shape.batch, 8), total = shape.groups * group.weights;
+  float* partial = scratch(Scratch::shared, chunks * total);  // [chunk, group, tap, filter]
+  each_row(chunks * shape.groups, group.output * group.taps / 8, [&](int64_t task) {
+    const int64_t chunk = task / shape.groups;
+    float* columns = scratch(Scratch::task, group.taps * group.pixels);
+    for (int64_t image = chunk; image < shape.batch; image += chunks) {
+      const int64_t item = image * shape.groups + task % shape.groups;
+      unfold(shape, group, x + item * group.input, columns);
+      multiply_in_blocks(group.taps, group.filters, group.pixels, {columns, group.pixels, 1},
+                         {dy + item * group.output, 1, group.pixels},
+                         {partial + task * group.weights, group.filters, image > chunk});
+    }
+  });
+  each_row(shape.out_channels, chunks * group.taps, [&](int64_t filter) {
+    const int64_t first = filter / group.filters * group.weights + filter % group.filters;
+    for (int64_t tap = 0; tap < group.taps; ++tap) {
+      float& out = dweight.data[filter * group.taps + tap];
+      float sum = dweight.accumulate ? out : 0;
+      for (int64_t chunk = 0; chunk < chunks; ++chunk)
+        sum += partial[chunk * total + first + tap * group.filters];
+      out = sum;
+    }
+  });
+}
+
+void bias_gradient(const Conv& shape, const float* dy, Output dbias) {
+  const int64_t pixels = shape.y.out * shape.x.out;
+  each_row(shape.out_channels, shape.batch * pixels, [&](int64_t filter) {
+    float sum = dbias.accumulate ? dbias.data[filter] : 0;
+    for (int64_t image = 0; image < shape.batch; ++image) {
+      const float* plane = dy + (image * shape.out_channels + filter) * pixels;
+      sum += sum_over(pixels,
+                      [&](int64_t i, auto lanes) LOCKSTEP_LOOP { return lanes.get(plane + i); });
+    }
+    dbias.data[filter] = sum;
+  });
+}
+
+void conv_backward(const Context&, const Conv& shape, const float* x, const float* weight,
+                   const float* dy, Output dx, Output dweight, Output dbias) {
+  if (dbias.data != nullptr) bias_gradient(shape, dy, dbias);
+  if (dweight.data != nullptr) weight_gradient(shape, x, dy, dweight);
+  if (dx.data != nullptr) input_gradient(shape, weight, dy, dx);
+}
+
+}  // namespace
+
+void add_conv_kernels(Table& table) {
+  table.conv = conv;
+  table.conv_backward = conv_backward;
+}
+
+}  // namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT

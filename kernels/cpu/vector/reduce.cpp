@@ -1,0 +1,98 @@
+// Reductions. The order of every sum follows from the shape alone.
+#include "lockstep/kernels/cpu/vector/simd.h"
+
+namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
+namespace {
+
+// Sums short blocks in f32 and the blocks in f64, so that the error does not grow with the length.
+template <bool kSquares>
+float long_sum(const float* x, int64_t count) {
+  constexpr int64_t kBlock = 1024;
+  double total = 0;
+  for (int64_t begin = 0; begin < count; begin += kBlock) {
+    total += sum_over(lesser(kBlock, count - begin), [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      const Vec value = lanes.get(x + begin + i);
+      return kSquares ? value * value : value;
+    });
+  }
+  return static_cast<float>(total);
+}
+
+template <class Op>
+float reduce_row(const float* x, int64_t count) {
+  if constexpr (std::is_same_v<Op, op::Add>) return long_sum<false>(x, count);
+  Vec best(x[0]);
+  each_vector(count, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+    best = Op::value(best, lanes.pad(lanes.get(x + i), x[0]));
+  });
+  float values[kLanes], result = x[0];
+  store(values, best);
+  for (float value : values) result = Op::value(result, value);
+  return result;
+}
+
+// A few rows at a time, which reads memory nearly in order and keeps the rounding small.
+template <class Op>
+void reduce_columns(const float* x, int64_t rows, int64_t stride, int64_t columns, Output out) {
+  constexpr int64_t kRowsAtOnce = 8;
+  for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
+    const int64_t end = lesser(first + kRowsAtOnce, rows);
+    each_vector(columns, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      Vec result = lanes.get(x + first * stride + i);
+      for (int64_t row = first + 1; row < end; ++row)
+        result = Op::value(result, lanes.get(x + row * stride + i));
+      lanes.set(out.data + i,
+                first > 0 || out.accumulate ? Op::value(lanes.get(out.data + i), result) : result);
+    });
+  }
+}
+
+template <class Op>
+void reduce_floats(Extent extent, const float* x, Output out) {
+  const int64_t length = extent.length, inner = extent.inner;
+  if (inner == 1) {
+    return each_row(extent.outer, length, [&](int64_t row) {
+      const float result = reduce_row<Op>(x + row * length, length);
+      out.data[row] = out.accumulate ? out.data[row] + result : result;
+    });
+  }
+  each_row(extent.outer, length * inner, [&](int64_t block) {
+    each_stretch(inner, length, [&](int64_t begin, int64_t columns) {
+      reduce_columns<Op>(x + block * length * inner + begin, length, inner, columns,
+                         {out.data + block * inner + begin, out.accumulate});
+    });
+  });
+}
+
+void reduce(const Context&, ReduceOps::Id id, Extent extent, DType dtype, const void* x, void* out,
+            bool accumulate) {
+  if (extent.length == 0) {
+    if (!accumulate) memset(out, 0, extent.outer * extent.inner * (dtype == DType::i64 ? 8 : 4));
+  } else if (dtype == DType::i64) {
+    integer_reduce(id, extent, static_cast<const int64_t*>(x), static_cast<int64_t*>(out),
+                   accumulate);
+  } else {
+    ReduceOps::visit(id, [&]<class Op>(Op) {
+      reduce_floats<Op>(extent, static_cast<const float*>(x),
+                        {static_cast<float*>(out), accumulate});
+    });
+  }
+}
+
+void sum_squares(const Context&, int64_t count, const float* x, Output sum) {
+  const int64_t chunks = divide_up(count, kGrain);
+  float* partial = scratch(Scratch::shared, chunks);
+  each_row(chunks, kGrain / 2, [&](int64_t chunk) {
+    partial[chunk] = long_sum<true>(x + chunk * kGrain, lesser(kGrain, count - chunk * kGrain));
+  });
+  *sum.data = (sum.accumulate ? *sum.data : 0) + long_sum<false>(partial, chunks);
+}
+
+}  // namespace
+
+void add_reduce_kernels(Table& table) {
+  table.reduce = reduce;
+  table.sum_squares = sum_squares;
+}
+
+}  // namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT

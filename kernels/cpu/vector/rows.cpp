@@ -1,0 +1,175 @@
+// Kernels that normalize each row: softmax, cross-entropy and layer norm.
+#include "lockstep/kernels/cpu/vector/softmax.h"
+
+namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
+namespace {
+
+constexpr int64_t kExpCost = 4;
+
+void softmax(const Context&, Rows rows, bool logarithm, const float* x, float* y) {
+  each_row(rows.count, kExpCost * rows.width, [&](int64_t row) {
+    const float* in = x + row * rows.width;
+    float* out = y + row * rows.width;
+    const float top = row_max(in, rows.width);
+    const float total = sum_of_exps(in, rows.width, top, logarithm ? nullptr : out);
+    if (!logarithm) return scale_row(out, rows.width, 1 / total);
+    const Vec log_total(logf(total));
+    each_vector(rows.width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      lanes.set(out + i, lanes.get(in + i) - Vec(top) - log_total);
+    });
+  });
+}
+
+void softmax_backward(const Context&, Rows rows, bool logarithm, const float* y, const float* dy,
+                      Output dx) {
+  each_row(rows.count, kExpCost * rows.width, [&](int64_t row) {
+    const int64_t start = row * rows.width;
+    const Vec total(sum_over(rows.width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      const Vec gradient = lanes.get(dy + start + i);
+      return logarithm ? gradient : gradient * lanes.get(y + start + i);
+    }));
+    each_vector(rows.width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      const Vec out = lanes.get(y + start + i), gradient = lanes.get(dy + start + i);
+      put(dx, start + i, lanes,
+          logarithm ? gradient - exp_of(out) * total : out * (gradient - total));
+    });
+  });
+}
+
+void cross_entropy(const Context& context, Rows rows, const float* logits, const int64_t* labels,
+                   int64_t ignore_index, float* losses, float* counted, float* log_sum_exp) {
+  for (int64_t row = 0; row < rows.count; ++row) {
+    const bool skipped = labels[row] == ignore_index ||
+                         is_out_of_range(context, IndexFault::label, labels[row], rows.width);
+    counted[row] = skipped ? 0 : 1;
+    losses[row] = log_sum_exp[row] = 0;
+  }
+  each_row(rows.count, kExpCost * rows.width, [&](int64_t row) {
+    if (counted[row] == 0) return;
+    const float* in = logits + row * rows.width;
+    const float top = row_max(in, rows.width);
+    const float log_total = logf(sum_of_exps(in, rows.width, top, nullptr));
+    log_sum_exp[row] = top + log_total;
+    losses[row] = log_total - (in[labels[row]] - top);
+  });
+}
+
+void cross_entropy_backward(const Context&, Rows rows, const float* logits, const int64_t* labels,
+                            int64_t ignore_index, const float* log_sum_exp, const float* dloss,
+                            int64_t dloss_stride, Output dlogits) {
+  each_row(rows.count, kExpCost * rows.width, [&](int64_t row) {
+    const int64_t start = row * rows.width, label = labels[row];
+    if (label == ignore_index || label < 0 || label >= rows.width) {
+      if (!dlogits.accumulate) memset(dlogits.data + start, 0, rows.width * sizeof(float));
+      return;
+    }
+    const float weight = dloss[row * dloss_stride];
+    const Vec shift(log_sum_exp[row]);
+    each_vector(rows.width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      put(dlogits, start + i, lanes, Vec(weight) * exp_of(lanes.get(logits + start + i) - shift));
+    });
+    dlogits.data[start + label] -= weight;
+  });
+}
+
+void layer_norm(const Context&, const LayerNorm& norm, const float* x, const float* residual,
+                float* sum, float* y) {
+  const int64_t width = norm.rows.width;
+  const float *weight = norm.weight, *bias = norm.bias;
+  each_row(norm.rows.count, 2 * width, [&](int64_t row) {
+    const int64_t start = row * width;
+    const float mean =
+        sum_over(width,
+                 [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+                   Vec value = lanes.get(x + start + i);
+                   if (residual != nullptr)
+                     lanes.set(sum + start + i, value = value + lanes.get(residual + start + i));
+                   return value;
+                 }) /
+        static_cast<float>(width);
+    const float* in = (residual != nullptr ? sum : x) + start;
+    const float squares = sum_over(width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      const Vec centred = lanes.get(in + i) - Vec(mean);
+      return centred * centred;
+    });
+    const float inverse_std = 1 / sqrtf(squares / static_cast<float>(width) + norm.eps);
+    norm.mean[row] = mean;
+    norm.inverse_std[row] = inverse_std;
+    each_vector(width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      Vec value = (lanes.get(in + i) - Vec(mean)) * Vec(inverse_std);
+      if (weight != nullptr) value = value * lanes.get(weight + i);
+      lanes.set(y + start + i, bias != nullptr ? value + lanes.get(bias + i) : value);
+    });
+  });
+}
+
+void layer_norm_input_gradient(const LayerNorm& norm, const float* x, const float* dy, Output dx) {
+  const int64_t width = norm.rows.width;
+  const float* weight = norm.weight;
+  each_row(norm.rows.count, 2 * width, [&](int64_t row) {
+    const int64_t start = row * width;
+    const Vec mean(norm.mean[row]), inverse_std(norm.inverse_std[row]);
+    const auto normalized = [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      return (lanes.get(x + start + i) - mean) * inverse_std;
+    };
+    const auto scaled = [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      const Vec gradient = lanes.get(dy + start + i);
+      return weight != nullptr ? gradient * lanes.get(weight + i) : gradient;
+    };
+    const Vec shift(sum_over(width, scaled) / static_cast<float>(width));
+    const Vec slope(
+        sum_over(width, [&](int64_t i, auto lanes)
+                            LOCKSTEP_LOOP { return scaled(i, lanes) * normalized(i, lanes); }) /
+        static_cast<float>(width));
+    each_vector(width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      put(dx, start + i, lanes,
+          (scaled(i, lanes) - shift - normalized(i, lanes) * slope) * inverse_std);
+    });
+  });
+}
+
+// Threads take columns, so that each sum runs down the rows in order.
+void layer_norm_parameter_gradients(const LayerNorm& norm, const float* x, const float* dy,
+                                    Output dweight, Output dbias) {
+  constexpr int64_t kRowsAtOnce = 8;
+  const int64_t rows = norm.rows.count, width = norm.rows.width;
+  each_stretch(width, rows, [&](int64_t begin, int64_t columns) {
+    for (int64_t first = 0; first < greater(rows, 1); first += kRowsAtOnce) {
+      each_vector(columns, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+        Vec weight_sum(0.f), bias_sum(0.f);
+        for (int64_t row = first; row < lesser(first + kRowsAtOnce, rows); ++row) {
+          const int64_t at = row * width + begin + i;
+          const Vec gradient = lanes.get(dy + at);
+          const Vec normalized =
+              (lanes.get(x + at) - Vec(norm.mean[row])) * Vec(norm.inverse_std[row]);
+          weight_sum = multiply_add(gradient, normalized, weight_sum);
+          bias_sum = bias_sum + gradient;
+        }
+        if (dweight.data != nullptr)
+          put({dweight.data, dweight.accumulate || first > 0}, begin + i, lanes, weight_sum);
+        if (dbias.data != nullptr)
+          put({dbias.data, dbias.accumulate || first > 0}, begin + i, lanes, bias_sum);
+      });
+    }
+  });
+}
+
+void layer_norm_backward(const Context&, const LayerNorm& norm, const float* x, const float* dy,
+                         Output dx, Output dweight, Output dbias) {
+  if (dweight.data != nullptr || dbias.data != nullptr)
+    layer_norm_parameter_gradients(norm, x, dy, dweight, dbias);
+  if (dx.data != nullptr) layer_norm_input_gradient(norm, x, dy, dx);
+}
+
+}  // namespace
+
+void add_row_kernels(Table& table) {
+  table.softmax = softmax;
+  table.softmax_backward = softmax_backward;
+  table.cross_entropy = cross_entropy;
+  table.cross_entropy_backward = cross_entropy_backward;
+  table.layer_norm = layer_norm;
+  table.layer_norm_backward = layer_norm_backward;
+}
+
+}  // namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT

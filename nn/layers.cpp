@@ -1,0 +1,95 @@
+#include "lockstep/nn/layers.h"
+
+#include <cmath>
+
+#include "lockstep/kernels/detail/check.h"
+#include "lockstep/tensor/random.h"
+
+namespace lockstep::nn {
+namespace {
+
+Tensor uniform_within(double bound, const Shape& shape) {
+  return rand(shape).sub_(full({}, 0.5)).mul_(2 * bound);
+}
+
+double bound_for_fan_in(int64_t fan_in) { return 1 / std::sqrt(static_cast<double>(fan_in)); }
+
+int64_t positive(const char* layer, const char* what, int64_t value) {
+  LOCKSTEP_REQUIRE(value > 0, "{}: {} must be positive, but is {}", layer, what, value);
+  return value;
+}
+
+int64_t divided(const char* layer, const char* what, int64_t value, const char* parts,
+                int64_t count) {
+  LOCKSTEP_REQUIRE(positive(layer, what, value) % positive(layer, parts, count) == 0,
+                   "{}: {} ({}) must be a multiple of {} ({})", layer, what, value, parts, count);
+  return value / count;
+}
+
+}  // namespace
+
+Linear::Linear(int64_t in_features, int64_t out_features, bool with_bias) {
+  const double bound = bound_for_fan_in(positive("Linear", "in_features", in_features));
+  positive("Linear", "out_features", out_features);
+  weight = add_parameter("weight", uniform_within(bound, {out_features, in_features}));
+  if (with_bias) bias = add_parameter("bias", uniform_within(bound, {out_features}));
+}
+
+Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2d kernel,
+               const Conv2dOptions& options, bool with_bias)
+    : options_(options) {
+  divided("Conv2d", "out_channels", out_channels, "groups", options.groups);
+  const Shape shape{out_channels,
+                    divided("Conv2d", "in_channels", in_channels, "groups", options.groups),
+                    positive("Conv2d", "the kernel", kernel.height),
+                    positive("Conv2d", "the kernel", kernel.width)};
+  const double bound = bound_for_fan_in(shape.numel() / out_channels);
+  weight = add_parameter("weight", uniform_within(bound, shape));
+  if (with_bias) bias = add_parameter("bias", uniform_within(bound, {out_channels}));
+}
+
+Embedding::Embedding(int64_t count, int64_t width)
+    : weight(add_parameter("weight", randn({positive("Embedding", "count", count),
+                                            positive("Embedding", "width", width)}))) {}
+
+LayerNorm::LayerNorm(int64_t width, double eps)
+    : weight(add_parameter("weight", ones({positive("LayerNorm", "width", width)}))),
+      bias(add_parameter("bias", zeros({width}))),
+      eps_(eps) {}
+
+GroupNorm::GroupNorm(int64_t groups, int64_t channels, double eps) : groups_(groups), eps_(eps) {
+  divided("GroupNorm", "channels", channels, "groups", groups);
+  weight = add_parameter("weight", ones({channels}));
+  bias = add_parameter("bias", zeros({channels}));
+}
+
+MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads)
+    : out_proj(add<Linear>("out_proj", width, width)), heads_(heads) {
+  divided("MultiheadAttention", "width", width, "heads", heads);
+  const double xavier = std::sqrt(6 / static_cast<double>(width + 3 * width));
+  in_proj_weight = add_parameter("in_proj_weight", uniform_within(xavier, {3 * width, width}));
+  in_proj_bias = add_parameter("in_proj_bias", zeros({3 * width}));
+  out_proj.bias.detach().zero_();
+}
+
+Tensor MultiheadAttention::operator()(const Tensor& x, const AttentionOptions& options) {
+  return out_proj(self_attention(linear(x, in_proj_weight, in_proj_bias), heads_, options));
+}
+
+Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, const Tensor& value,
+                                      const AttentionOptions& options) {
+  const int64_t width = in_proj_weight.size(1);
+  const auto project = [&](const Tensor& x, int64_t part) {
+    LOCKSTEP_REQUIRE(x.dim() == 3,
+                     "MultiheadAttention: inputs must be [batch, position, width], not {}",
+                     to_string(x.shape()));
+    const int64_t begin = part * width, end = begin + width;
+    const Tensor projected =
+        linear(x, in_proj_weight.slice(0, begin, end), in_proj_bias.slice(0, begin, end));
+    return projected.reshape({x.size(0), x.size(1), heads_, width / heads_}).transpose(1, 2);
+  };
+  const Tensor q = project(query, 0), k = project(key, 1), v = project(value, 2);
+  return out_proj(scaled_dot_product_attention(q, k, v, options).transpose(1, 2).flatten(2));
+}
+
+}  // namespace lockstep::nn

@@ -1,0 +1,129 @@
+// The caching allocator. Sizes are rounded up to one of eight classes per power of two, and a freed
+// block waits in its class for the next request. A training step asks for the same sizes every
+// time, so after the first it never reaches the system.
+#include "lockstep/tensor/detail/allocator.h"
+
+#include <array>
+#include <bit>
+#include <mutex>
+#include <vector>
+
+#include "lockstep/kernels/detail/backend.h"
+#include "lockstep/kernels/detail/check.h"
+#include "lockstep/tensor/memory.h"
+
+namespace lockstep {
+namespace {
+
+// Classes 0 to 7 are the multiples of 256 up to 2048; each further eight double the size.
+constexpr size_t kGranule = 256;
+constexpr int kClassCount = 8 * 52;
+
+int size_class_of(size_t bytes) {
+  const size_t granules = (bytes - 1) / kGranule;
+  const int shift = std::max(static_cast<int>(std::bit_width(granules)) - 4, 0);
+  return 8 * shift + static_cast<int>(granules >> shift);
+}
+
+size_t bytes_of_class(int size_class) {
+  const int shift = std::max(size_class / 8 - 1, 0);
+  return (static_cast<size_t>(size_class - 8 * shift + 1) << shift) * kGranule;
+}
+
+double mebibytes(size_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
+
+class Cache {
+ public:
+  explicit Cache(Device device) : device_(device) {}
+
+  std::byte* take(int size_class) {
+    const size_t bytes = bytes_of_class(size_class);
+    const std::lock_guard lock(mutex_);
+    std::vector<std::byte*>& blocks = free_[size_class];
+    std::byte* block;
+    if (blocks.empty()) {
+      block = from_system(bytes);
+    } else {
+      block = blocks.back();
+      blocks.pop_back();
+      stats_.cached_bytes -= bytes;
+    }
+    stats_.tensor_bytes += bytes;
+    stats_.peak_tensor_bytes = std::max(stats_.peak_tensor_bytes, stats_.tensor_bytes);
+    return block;
+  }
+
+  void give_back(std::byte* block, int size_class) {
+    const size_t bytes = bytes_of_class(size_class);
+    const std::lock_guard lock(mutex_);
+    free_[size_class].push_back(block);
+    stats_.tensor_bytes -= bytes;
+    stats_.cached_bytes += bytes;
+  }
+
+  void trim() {
+    const std::lock_guard lock(mutex_);
+    release_free_blocks();
+  }
+
+  MemoryStats stats() {
+    const std::lock_guard lock(mutex_);
+    return stats_;
+  }
+
+ private:
+  std::byte* from_system(size_t bytes) {
+    kernels::Runtime& runtime = kernels::backend(device_).runtime;
+    void* block = runtime.allocate(bytes);
+    if (block == nullptr) {
+      release_free_blocks();
+      block = runtime.allocate(bytes);
+    }
+    LOCKSTEP_REQUIRE(block != nullptr,
+                     "out of memory on {}: asked for {:.1f} MiB, with {:.1f} MiB in use by tensors "
+                     "and {:.1f} MiB free. Use a smaller batch or micro-batch, or a smaller model",
+                     to_string(device_), mebibytes(bytes), mebibytes(stats_.tensor_bytes),
+                     mebibytes(runtime.free_bytes()));
+    ++stats_.system_allocations;
+    return static_cast<std::byte*>(block);
+  }
+
+  void release_free_blocks() {
+    for (std::vector<std::byte*>& blocks : free_) {
+      for (std::byte* block : blocks) kernels::backend(device_).runtime.release(block);
+      blocks.clear();
+    }
+    stats_.cached_bytes = 0;
+  }
+
+  const Device device_;
+  std::mutex mutex_;
+  std::array<std::vector<std::byte*>, kClassCount> free_;
+  MemoryStats stats_;
+};
+
+// Never destroyed: static tensors may outlive any other object.
+Cache& cache_of(Device device) {
+  static Cache* const caches = new Cache[2]{Cache(Device::cpu), Cache(Device::cuda)};
+  return caches[static_cast<int>(device)];
+}
+
+}  // namespace
+
+void detail::Block::acquire(Device device, size_t bytes) {
+  kernels::backend(device);  // A thread that may not use the device gets no cached block either.
+  if (bytes == 0) return;
+  device_ = device;
+  size_class_ = size_class_of(bytes);
+  data_ = cache_of(device).take(size_class_);
+}
+
+detail::Block::~Block() {
+  if (data_ != nullptr) cache_of(device_).give_back(data_, size_class_);
+}
+
+MemoryStats memory_stats(Device device) { return cache_of(device).stats(); }
+
+void empty_cache(Device device) { cache_of(device).trim(); }
+
+}  // namespace lockstep

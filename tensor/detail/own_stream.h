@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+// Random keys that differ between ranks, though all have one seed. manual_seed restarts them.
+namespace lockstep::detail {
+
+void set_own_stream(uint64_t stream);
+// Safe on any thread.
+uint64_t next_own_key();
+
+}  // namespace lockstep::detail
