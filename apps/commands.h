@@ -9,5 +9,6 @@ void add_run(cli::Command& parent);
 void add_predict(cli::Command& parent);
 void add_train(cli::Command& parent);
 void add_bench_step(cli::Command& parent);
+void add_bench_allreduce(cli::Command& parent);
 
 }  // namespace lockstep::apps

@@ -12,6 +12,7 @@ namespace lockstep::dist {
 
 namespace detail {
 class Group;
+struct Call;
 struct Job;
 }  // namespace detail
 
@@ -127,7 +128,7 @@ class ProcessGroup {
  private:
   friend ProcessGroup init_process_group(const Options& options);
   explicit ProcessGroup(std::shared_ptr<detail::Group> group) : group_(std::move(group)) {}
-  Work handle(std::shared_ptr<detail::Job> job) const;
+  Work start(detail::Call call) const;
 
   std::shared_ptr<detail::Group> group_;
 };

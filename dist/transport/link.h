@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "lockstep/dist/net/poller.h"
+
+namespace lockstep::dist::detail {
+
+using Bytes = std::span<const std::byte>;
+
+enum class Direction : uint8_t { send, receive };
+
+// Thrown when a link has ended. It is not yet an error for users: the cause may lie elsewhere.
+struct LinkLost {
+  int peer;
+  std::string cause;
+};
+
+// A stream of bytes to and from one other rank. Nothing here blocks.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // Takes what it can of a frame's header and then its payload, and returns how many bytes.
+  virtual size_t write(Bytes header, Bytes payload) = 0;
+
+  // Shows arrived bytes where they lie, so that they can be summed without a copy: at least `least`
+  // or else none. `least` is a header or an element, and no more than `most` are of use.
+  virtual Bytes peek(size_t least, size_t most) = 0;
+  virtual void consume(size_t bytes) = 0;
+  // Copies out what has arrived, and returns how many bytes.
+  virtual size_t read(std::span<std::byte> into) = 0;
+
+  // Has the poller wake when the direction can move. False if it already can.
+  virtual bool prepare_to_sleep(Direction direction, Poller& poller) = 0;
+  virtual void after_sleep(const Poller&) {}
+};
+
+std::unique_ptr<Link> make_tcp_link(int peer, Fd socket);
+
+}  // namespace lockstep::dist::detail

@@ -1,0 +1,99 @@
+#include "lockstep/dist/transport/mesh.h"
+
+#include "lockstep/dist/detail/text.h"
+#include "lockstep/dist/transport/shm_link.h"
+#include "lockstep/kernels/detail/check.h"
+#include "lockstep/kernels/log.h"
+
+namespace lockstep::dist::detail {
+namespace {
+
+constexpr double kDialSeconds = 30;
+// A gate drops a caller that is slow to speak, or that comes amid a flood.
+constexpr int kDialAttempts = 3;
+
+}  // namespace
+
+Mesh::Mesh(int rank, std::vector<Peer> peers, std::string session, bool share_memory,
+           Health& health)
+    : rank_(rank),
+      peers_(std::move(peers)),
+      session_(std::move(session)),
+      share_memory_(share_memory),
+      health_(health),
+      links_(peers_.size()),
+      ready_(peers_.size()) {}
+
+Link* Mesh::dial(int peer) {
+  const auto address = Address::parse(peers_[peer].address, peers_[peer].port);
+  if (!address) throw LinkLost{peer, "it gave no valid address"};
+
+  Dial request{.rank = rank_, .session = session_};
+  std::unique_ptr<SharedMemory> memory;
+  if (share_memory_ && peers_[peer].machine == peers_[rank_].machine) {
+    try {
+      request.stamp = random_secret();
+      memory = create_link_memory(request.stamp);
+      request.memory = memory->name();
+    } catch (const Error& problem) {
+      note_fallback(peer, problem.what());
+    }
+  }
+
+  AwakeClock clock;
+  for (int attempt = 0; attempt < kDialAttempts && !health_.failed(); ++attempt) {
+    Channel channel(
+        connect_to(*address, [&] { return !health_.failed() && clock.now() < kDialSeconds; }));
+    if (!channel.is_open()) {
+      const std::string cause = system_error_text();
+      throw LinkLost{peer, fmt::format("cannot connect to {}: {}", address->to_string(), cause)};
+    }
+    channel.send(request);
+    // No deadline: a rank that does not answer sends no heartbeats either.
+    const auto answer = channel.await([&] { return !health_.failed(); });
+    const auto accept = answer ? answer->as<Accept>() : std::nullopt;
+    if (!accept) continue;
+    if (memory && accept->memory_problem.empty()) {
+      memory->withdraw_name();
+      return install(peer, make_shm_link(rank_, peer, channel.release(), std::move(memory)));
+    }
+    if (memory) note_fallback(peer, printable(accept->memory_problem));
+    return install(peer, make_tcp_link(peer, channel.release()));
+  }
+  throw LinkLost{peer, fmt::format("{} does not answer as that rank", address->to_string())};
+}
+
+void Mesh::answer(Gate::Visitor& visitor) {
+  const auto request = visitor.greeting.as<Dial>();
+  if (!request || !same_secret(request->session, session_)) return;
+  const int peer = request->rank;
+  if (peer <= rank_ || peer >= std::ssize(peers_) || links_[peer]) return;
+
+  Accept accept;
+  std::unique_ptr<SharedMemory> memory;
+  try {
+    if (!request->memory.empty()) memory = open_link_memory(request->memory, request->stamp);
+  } catch (const Error& problem) {
+    accept.memory_problem = problem.what();
+  }
+  visitor.channel.send(accept);
+  Fd socket = visitor.channel.release();
+  install(peer, memory ? make_shm_link(rank_, peer, std::move(socket), std::move(memory))
+                       : make_tcp_link(peer, std::move(socket)));
+  health_.queue_waker().wake();
+}
+
+Link* Mesh::install(int peer, std::unique_ptr<Link> link) {
+  links_[peer] = std::move(link);
+  ready_[peer].store(links_[peer].get(), std::memory_order_release);
+  return links_[peer].get();
+}
+
+void Mesh::note_fallback(int peer, const std::string& problem) {
+  if (std::exchange(told_of_fallback_, true)) return;
+  log_notice(fmt::format(
+      "rank {} has no shared memory with rank {} ({}), so they use TCP: slower, same results",
+      rank_, peer, problem));
+}
+
+}  // namespace lockstep::dist::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+
+#include "lockstep/dist/monitor/health.h"
+#include "lockstep/dist/net/gate.h"
+#include "lockstep/dist/transport/link.h"
+
+namespace lockstep::dist::detail {
+
+// This rank's links, each made when it is first needed. Of a pair the higher rank dials, and the
+// lower rank's monitor thread answers, whatever its program is doing.
+class Mesh {
+ public:
+  Mesh(int rank, std::vector<Peer> peers, std::string session, bool share_memory, Health& health);
+
+  // Null while a higher rank has not dialed yet.
+  Link* link_to(int peer) {
+    if (Link* link = ready_[peer].load(std::memory_order_acquire)) return link;
+    return peer < rank_ ? dial(peer) : nullptr;
+  }
+  // On the monitor's thread.
+  void answer(Gate::Visitor& visitor);
+
+ private:
+  Link* dial(int peer);
+  Link* install(int peer, std::unique_ptr<Link> link);
+  void note_fallback(int peer, const std::string& problem);
+
+  int rank_;
+  std::vector<Peer> peers_;
+  std::string session_;
+  bool share_memory_;
+  bool told_of_fallback_ = false;
+  Health& health_;
+  std::vector<std::unique_ptr<Link>> links_;
+  std::vector<std::atomic<Link*>> ready_;
+};
+
+}  // namespace lockstep::dist::detail
