@@ -80,7 +80,8 @@ class SupervisedTask : public Task {
                            .target = options.target,
                            .seed = options.seed,
                            .synthetic = defaults.synthetic,
-                           .quiet = dist::read_settings().rank != 0});
+                           .quiet = dist::read_settings().rank != 0,
+                           .table = options.table});
     spec_ = {.name = options.model,
              .input = source_.input,
              .outputs = source_.outputs,
@@ -132,6 +133,8 @@ class SupervisedTask : public Task {
 
 std::unique_ptr<Task> make_task(const TaskOptions& options) {
   manual_seed(options.seed);
+  if (options.model == "gpt" && options.table != table::Options{})
+    refuse("the flags for tables do not apply to gpt");
   if (options.model == "gpt") return make_gpt_task(options);
   refuse_foreign_flags(options);
   return std::make_unique<SupervisedTask>(options);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "apps/table/options.h"
 #include "lockstep/dist/trainer.h"
 
 // What `lockstep train` and `lockstep bench step` need to know about a built-in model.
@@ -22,6 +23,7 @@ struct TaskOptions {
   std::optional<int64_t> width;                   // All models.
   std::optional<int64_t> channels;                // cnn.
   std::optional<int64_t> layers, heads, context;  // gpt; `layers` for mlp too.
+  table::Options table;
 };
 
 // How a model is trained where the flags are silent.

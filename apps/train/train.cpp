@@ -5,6 +5,7 @@
 
 #include "apps/cli/refuse.h"
 #include "apps/commands.h"
+#include "apps/table/flags.h"
 #include "apps/train/progress.h"
 #include "apps/train/run_folder.h"
 #include "apps/train/setup.h"
@@ -228,6 +229,7 @@ void add_train(cli::Command& parent) {
   command.flag("--test-data", flags.task.test_data, "Held-out data").value_name("PATH");
   command.flag("--target", flags.task.target, "The column of a table to predict")
       .value_name("NAME");
+  table::add_flags(command, flags.task.table);
   command.flag("--init", flags.task.init, "Starting weights: a safetensors file or a folder");
   command.flag("--batch", flags.batch, "Rows per step, over all ranks")
       .at_least(1)
