@@ -9,6 +9,7 @@
 #include "lockstep/dist/training/evaluate.h"
 #include "lockstep/dist/training/replicas.h"
 #include "lockstep/dist/training/step.h"
+#include "lockstep/dist/training/step_graph.h"
 #include "lockstep/dist/training/stop_signals.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "lockstep/kernels/log.h"
@@ -77,6 +78,7 @@ struct Trainer::State {
   const Metadata definition;
   std::optional<detail::StopSignals> signals = {};
   std::optional<detail::Step> step = {};
+  std::optional<detail::StepGraph> graph = {};
 
   detail::RunPosition position = {};
   int64_t saved_step = -1;
@@ -98,6 +100,8 @@ void Trainer::State::take_step(std::span<const nn::Batch> share) {
   step->prepare(position.step, stop_requested || own_signal() != 0);
   if (group.device() == Device::cpu) {
     step->run(share);
+  } else if (graph) {
+    graph->run(share);
   } else {
     std::vector<nn::Batch> moved;
     for (const nn::Batch& batch : share) moved.push_back(batch.to(group.device()));
@@ -175,6 +179,7 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   shared["checkpoint"] =
       options.checkpoint.empty() ? "none" : fmt::format("every {} steps", options.checkpoint_every);
   shared["replica check"] = fmt::format("every {} steps", options.check_every);
+  shared["CUDA graph"] = options.cuda_graph ? "on" : "off";
   detail::require_agreement(shared, group);
   detail::replicate(model, group);
 
@@ -182,6 +187,7 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   state_.reset(
       new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
   state_->step.emplace(model, optimizer, group, std::move(loss), state_->options);
+  if (state_->options.cuda_graph) state_->graph.emplace(*state_->step, model, group);
   if (state_->options.stop_on_signals) state_->signals.emplace();
 }
 

@@ -56,6 +56,8 @@ struct SetupContext {
   // Every rank's text, by rank; up to 4 KiB each. All ranks make the same number of calls, each a
   // round trip to rank 0. Exceptions that leave setup reach the other ranks as the job's failure.
   std::function<std::vector<std::string>(const std::string&)> all_gather;
+  // Throws the job's failure, if it has failed. Any thread may call it while the engine lives.
+  std::function<void()> check = [] {};
 };
 
 // Chooses this rank's device, the same kind on every rank, and returns the engine for GPU tensors:

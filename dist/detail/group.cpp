@@ -39,7 +39,7 @@ void Group::set_up_engines(const std::vector<Peer>& peers) {
   set_num_threads(threads);
 
   const auto all_gather = [this](const std::string& text) { return all_gather_text(text, {}); };
-  device_engine_ = set_up_device({info_, all_gather});
+  device_engine_ = set_up_device({info_, all_gather, [this] { health_.throw_if_failed(); }});
   if (monitor_) monitor_->supervise(device_engine_.get());
   std::shared_ptr<Engine> host_engine;
   if (settings.backend == Backend::mpi) host_engine = make_mpi_engine(settings);

@@ -40,7 +40,7 @@ using PinnedMemory = std::shared_ptr<std::byte>;
 class Communicator {
  public:
   using Id = std::array<char, 128>;
-  enum class Reduction : uint8_t { sum, max, min, product };
+  enum class Reduction : uint8_t { sum, mean, min, max };
   struct Transfer {
     void* data;
     size_t bytes;
@@ -84,8 +84,9 @@ class GpuRuntime : public Runtime {
                                                 std::function<void()> check) = 0;
 
   // `check` is called after each wait for the GPU, before the host may read a result: after an
-  // aborted collective the streams drain, but what they computed is wrong. Empty removes it.
-  virtual void set_result_check(std::function<void()> check) = 0;
+  // aborted collective the streams drain, but what they computed is wrong. It applies for as long
+  // as it lives.
+  virtual void add_result_check(std::weak_ptr<std::function<void()>> check) = 0;
 };
 
 // Starts the GPU, or throws the reason why it cannot.

@@ -6,6 +6,9 @@
 #include <array>
 #include <bit>
 #include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "lockstep/kernels/detail/backend.h"
@@ -48,6 +51,7 @@ class Cache {
       blocks.pop_back();
       stats_.cached_bytes -= bytes;
     }
+    if (touched_) touched_->insert(block);
     stats_.tensor_bytes += bytes;
     stats_.peak_tensor_bytes = std::max(stats_.peak_tensor_bytes, stats_.tensor_bytes);
     return block;
@@ -56,7 +60,8 @@ class Cache {
   void give_back(std::byte* block, int size_class) {
     const size_t bytes = bytes_of_class(size_class);
     const std::lock_guard lock(mutex_);
-    free_[size_class].push_back(block);
+    if (touched_) touched_->insert(block);
+    if (!park(block, size_class)) free_[size_class].push_back(block);
     stats_.tensor_bytes -= bytes;
     stats_.cached_bytes += bytes;
   }
@@ -71,7 +76,47 @@ class Cache {
     return stats_;
   }
 
+  void begin_recording() {
+    const std::lock_guard lock(mutex_);
+    touched_.emplace();
+  }
+
+  // Reserves the blocks that the recording touched, and returns them.
+  std::vector<std::byte*> end_recording() {
+    const std::lock_guard lock(mutex_);
+    std::vector<std::byte*> blocks(touched_->begin(), touched_->end());
+    touched_.reset();
+    for (std::byte* block : blocks) ++reserved_[block].holders;
+    for (int size_class = 0; size_class < kClassCount; ++size_class) {
+      std::erase_if(free_[size_class], [&](std::byte* block) { return park(block, size_class); });
+    }
+    return blocks;
+  }
+
+  void unreserve(const std::vector<std::byte*>& blocks) {
+    const std::lock_guard lock(mutex_);
+    for (std::byte* block : blocks) {
+      Reserved& entry = reserved_.at(block);
+      if (--entry.holders > 0) continue;
+      if (entry.parked_class) free_[*entry.parked_class].push_back(block);
+      reserved_.erase(block);
+    }
+  }
+
  private:
+  struct Reserved {
+    int holders = 0;
+    std::optional<int> parked_class;  // Set once no tensor has the block.
+  };
+
+  // Keeps a free block out of the lists if it is reserved.
+  bool park(std::byte* block, int size_class) {
+    const auto found = reserved_.find(block);
+    if (found == reserved_.end()) return false;
+    found->second.parked_class = size_class;
+    return true;
+  }
+
   std::byte* from_system(size_t bytes) {
     kernels::Runtime& runtime = kernels::backend(device_).runtime;
     void* block = runtime.allocate(bytes);
@@ -89,17 +134,21 @@ class Cache {
   }
 
   void release_free_blocks() {
-    for (std::vector<std::byte*>& blocks : free_) {
+    if (touched_) return;  // The graph that is being recorded may use them.
+    for (int size_class = 0; size_class < kClassCount; ++size_class) {
+      std::vector<std::byte*>& blocks = free_[size_class];
       for (std::byte* block : blocks) kernels::backend(device_).runtime.release(block);
+      stats_.cached_bytes -= blocks.size() * bytes_of_class(size_class);
       blocks.clear();
     }
-    stats_.cached_bytes = 0;
   }
 
   const Device device_;
   std::mutex mutex_;
   std::array<std::vector<std::byte*>, kClassCount> free_;
   MemoryStats stats_;
+  std::optional<std::unordered_set<std::byte*>> touched_;  // While a graph is being recorded.
+  std::unordered_map<std::byte*, Reserved> reserved_;
 };
 
 // Never destroyed: static tensors may outlive any other object.
@@ -121,6 +170,20 @@ void detail::Block::acquire(Device device, size_t bytes) {
 detail::Block::~Block() {
   if (data_ != nullptr) cache_of(device_).give_back(data_, size_class_);
 }
+
+detail::Reservation::Reservation(const std::function<void()>& record) {
+  Cache& cache = cache_of(Device::cuda);
+  cache.begin_recording();
+  try {
+    record();
+  } catch (...) {
+    cache.unreserve(cache.end_recording());
+    throw;
+  }
+  blocks_ = cache.end_recording();
+}
+
+detail::Reservation::~Reservation() { cache_of(Device::cuda).unreserve(blocks_); }
 
 MemoryStats memory_stats(Device device) { return cache_of(device).stats(); }
 

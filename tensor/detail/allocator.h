@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <vector>
 
 #include "lockstep/kernels/device.h"
 
@@ -24,6 +26,19 @@ class Block {
   std::byte* data_ = nullptr;
   int size_class_ = 0;
   Device device_ = Device::cpu;
+};
+
+// A recorded CUDA graph keeps using the addresses of tensors that are long gone. While this lives,
+// no new tensor gets a GPU block that was taken or returned during `record`.
+class Reservation {
+ public:
+  explicit Reservation(const std::function<void()>& record);
+  ~Reservation();
+  Reservation(const Reservation&) = delete;
+  Reservation& operator=(const Reservation&) = delete;
+
+ private:
+  std::vector<std::byte*> blocks_;
 };
 
 }  // namespace lockstep::detail

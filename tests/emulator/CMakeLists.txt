@@ -1,0 +1,37 @@
+# The library with its real CUDA sources compiled as C++ against the emulator, and twins of the
+# programs. It needs no toolkit, and is never installed.
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
+   OR LOCKSTEP_SANITIZE MATCHES thread)
+  message(STATUS "Lockstep: no CUDA emulator, whose fibers need x86-64 Linux without TSan")
+  return()
+endif()
+
+set(cuda_dir ${PROJECT_SOURCE_DIR}/kernels/cuda)
+file(GLOB kernels CONFIGURE_DEPENDS ${cuda_dir}/*.cu)
+add_library(emulated_gpu OBJECT ${kernels} ${cuda_dir}/blas.cpp ${cuda_dir}/gate.cpp
+                                ${cuda_dir}/nccl.cpp ${cuda_dir}/runtime.cpp)
+lockstep_sources(emulated_gpu *.cpp)
+target_include_directories(emulated_gpu PRIVATE include ${PROJECT_SOURCE_DIR})
+target_link_libraries(emulated_gpu PRIVATE lockstep_internal)
+target_compile_options(emulated_gpu PRIVATE -O1)
+# A misaligned vector load stops a GPU, so it stops the emulator too.
+set(kernel_options -fno-strict-aliasing -Wno-unknown-pragmas
+                   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
+if(NOT LOCKSTEP_SANITIZE)
+  list(APPEND kernel_options -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+  set_source_files_properties(blas.cpp PROPERTIES COMPILE_OPTIONS -O3)
+endif()
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
+
+lockstep_library(lockstep_emulated)
+target_sources(lockstep_emulated PRIVATE $<TARGET_OBJECTS:emulated_gpu>)
+
+if(TARGET app_toy_ddp)
+  add_executable(toy_ddp_emulated)
+  target_link_libraries(toy_ddp_emulated PRIVATE app_toy_ddp app_cli lockstep_emulated)
+endif()
+if(TARGET app_main)
+  add_executable(lockstep_emulated_command)
+  target_link_libraries(lockstep_emulated_command PRIVATE app_main app_commands lockstep_emulated)
+  set_target_properties(lockstep_emulated_command PROPERTIES OUTPUT_NAME lockstep_emulated)
+endif()
