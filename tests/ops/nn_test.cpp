@@ -1,0 +1,147 @@
+// The parts of nn/ that have kernels of their own, on the device under test.
+#include <cmath>
+
+#include "lockstep/autograd/autograd.h"
+#include "lockstep/nn/dropout.h"
+#include "lockstep/nn/layers.h"
+#include "lockstep/nn/optim.h"
+#include "lockstep/tensor/random.h"
+#include "lockstep/tensor/safetensors.h"
+#include "tests/ops/device.h"
+#include "tests/support/expect.h"
+#include "tests/support/files.h"
+
+namespace lockstep::test {
+namespace {
+
+Tensor from_pytorch(const char* name) {
+  return load_safetensors(fixture("nn.safetensors")).tensors[name].to(test_device());
+}
+
+Tensor ones_on_device(const Shape& shape) { return ones(shape, DType::f32, test_device()); }
+
+// Mirrors descend in make_nn.py. Halfway, a new optimizer takes over from the saved state.
+template <class Optimizer, class Options>
+Tensor descend(Options options) {
+  const Tensor start = from_pytorch("start");
+  const Tensor a = start[0].clone().requires_grad_(), b = start[1].clone().requires_grad_();
+  const nn::Schedule schedule = nn::cosine_schedule(8);
+  NamedTensors saved;
+  for (int first : {0, 3}) {
+    Optimizer optimizer({a}, options);
+    Options slower = options;
+    slower.lr = 0.03;
+    optimizer.add_param_group({b}, slower);
+    if (first > 0) optimizer.load_state_dict(saved);
+    for (int step = first; step < first + 3; ++step) {
+      optimizer.zero_grad();
+      sum(step % 2 == 1 ? tanh(a * a * b) : a * a).backward();
+      nn::clip_grad_norm_({a, b}, 5);
+      optimizer.set_lr_factor(schedule(step));
+      optimizer.step();
+    }
+    saved = optimizer.state_dict();
+  }
+  return stack({a, b});
+}
+
+TEST(Optimizers, FollowPyTorch) {
+  using nn::SGDOptions;
+  EXPECT_TRUE(close(descend<nn::SGD>(SGDOptions{.lr = 0.1}), from_pytorch("sgd")));
+  EXPECT_TRUE(close(descend<nn::SGD>(SGDOptions{
+                        .lr = 0.1, .momentum = 0.9, .dampening = 0.2, .weight_decay = 0.1}),
+                    from_pytorch("momentum")));
+  EXPECT_TRUE(close(descend<nn::SGD>(SGDOptions{.lr = 0.1, .momentum = 0.9, .nesterov = true}),
+                    from_pytorch("nesterov")));
+  EXPECT_TRUE(close(descend<nn::Adam>(nn::AdamOptions{.lr = 0.1, .weight_decay = 0.1}),
+                    from_pytorch("adam")));
+  EXPECT_TRUE(close(descend<nn::AdamW>(nn::AdamWOptions{.lr = 0.1, .betas = {0.8, 0.9}}),
+                    from_pytorch("adamw")));
+}
+
+TEST(Optimizers, ScaleGradientsAndSkipWhenTheScaleIsNotFinite) {
+  const Tensor weight = ones_on_device({70001}).requires_grad_();
+  nn::SGD optimizer({weight}, {.lr = 1, .momentum = 0.5});
+  sum(weight).backward();
+  optimizer.step(ones_on_device({}) * NAN);
+  EXPECT_TRUE(same_bits(weight, ones({70001})));
+  EXPECT_EQ(optimizer.state_dict()["steps"].item<int64_t>(), 0);
+  optimizer.step(ones_on_device({}) * 0.25);
+  EXPECT_TRUE(same_bits(weight, full({70001}, 0.75)));
+}
+
+TEST(Optimizers, KeepNoStateForFrozenParametersAndFollowAMovedModel) {
+  nn::Linear layer(3, 2);
+  nn::AdamW optimizer(layer.parameters());
+  layer.bias.requires_grad_(false);
+  layer.to(test_device());
+  const Tensor weight = layer.weight.detach().clone(), bias = layer.bias.clone();
+  sum(layer(ones_on_device({1, 3}))).backward();
+  optimizer.step();
+  EXPECT_TRUE(close(layer.weight, weight * (1 - 1e-5) - 1e-3));
+  EXPECT_TRUE(same_bits(layer.bias, bias));
+  EXPECT_FALSE(optimizer.state_dict().contains("1.exp_avg"));
+}
+
+TEST(MultiheadAttention, LoadsPyTorchsWeightsAndGivesItsResults) {
+  nn::MultiheadAttention attention(8, 2);
+  attention.load_state_dict(load_safetensors(fixture("nn.safetensors")).tensors, false);
+  attention.to(test_device());
+  const Tensor x = from_pytorch("x"), memory = from_pytorch("memory");
+  EXPECT_TRUE(close(attention(x, {.causal = true}), from_pytorch("causal")));
+  EXPECT_TRUE(close(attention(x, memory, memory), from_pytorch("cross")));
+}
+
+TEST(Dropout, DropsItsShareAndUsesOneMaskBothWays) {
+  nn::Dropout dropout(0.25);
+  const Tensor x = ones_on_device({40, 251}).requires_grad_();
+  const Tensor y = dropout(x);
+  EXPECT_NEAR(mean(eq(y, 0).to(DType::f32)).item(), 0.25, 0.02);
+  EXPECT_FLOAT_EQ(max(y).item(), 1 / 0.75f);
+  sum(y).backward();
+  EXPECT_TRUE(same_bits(x.grad(), y));
+  EXPECT_FALSE(same_bits(dropout(x), y));
+  EXPECT_TRUE(same_bits(nn::Dropout(1)(x), zeros_like(x)));
+  dropout.eval();
+  EXPECT_TRUE(dropout(x).is_same(x));
+}
+
+TEST(Dropout, MasksDependOnStepRowPathAndCallButNotOnTheShareOrDevice) {
+  nn::Module model;
+  auto& first = model.add<nn::Dropout>("first");
+  auto& second = model.add<nn::Dropout>("second");
+  const auto masks = [&](int64_t step, int64_t first_row, int64_t rows, Device device) {
+    const nn::RandomScope scope(7, step, first_row, rows);
+    const Tensor x = ones({rows, 67}, DType::f32, device);
+    return stack({first(x), first(x), second(x)}, 1);
+  };
+  const Tensor whole = masks(1, 0, 5, Device::cpu);
+  EXPECT_TRUE(
+      same_bits(cat({masks(1, 0, 2, test_device()), masks(1, 2, 3, test_device())}), whole));
+  EXPECT_FALSE(same_bits(masks(2, 0, 5, Device::cpu), whole));
+  EXPECT_FALSE(same_bits(whole[0][0], whole[1][0]));
+  EXPECT_FALSE(same_bits(whole[0][0], whole[0][1]));
+  EXPECT_FALSE(same_bits(whole[0][0], whole[0][2]));
+}
+
+TEST(Indices, OutOfRangeAreReportedWithTheirValue) {
+  const Tensor rows = ones_on_device({2, 3});
+  const auto indices = [](int64_t bad) { return tensor<int64_t>({1, bad}).to(test_device()); };
+  EXPECT_TRUE(throws([&] { cross_entropy(rows, indices(3)).item(); }, {"label 3", "3 classes"}));
+  EXPECT_TRUE(throws([&] { index_rows(rows, indices(-1)).to_vector(); }, {"index -1", "2 rows"}));
+  EXPECT_FLOAT_EQ(cross_entropy(rows, indices(2)).item(), std::log(3.f));
+}
+
+TEST(NaN, PassesThroughOpsThatCompare) {
+  const Tensor x = tensor({1, NAN, 2, 3}, {1, 1, 2, 2}).to(test_device());
+  for (const Tensor& y :
+       {relu(x), maximum(x, 9), minimum(0, x), max(x), min(x), tanh(x), exp(x), gelu(x),
+        gelu_tanh(x), softmax(x), max_pool2d(x, 2), linear(x, x[0][0], {}, Activation::relu),
+        scaled_dot_product_attention(x, x, ones_on_device(x.shape()))}) {
+    EXPECT_TRUE(std::isnan(sum(y).item())) << y;
+  }
+  EXPECT_EQ(argmax(x.flatten(), 0).item<int64_t>(), 1);
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,124 @@
+#include "tests/ops/table.h"
+
+#include "lockstep/autograd/ops.h"
+
+namespace lockstep::test {
+
+// ROW(name, an expression of the inputs x[0], x[1], ...)
+#define ROW(name, ...) {#name, [](const Inputs& x) -> Tensor { return __VA_ARGS__; }}
+// Rounding to bf16 is a staircase, and a fused ReLU's kink can lie anywhere.
+#define ROUGH_ROW(name, ...) {#name, [](const Inputs& x) -> Tensor { return __VA_ARGS__; }, false}
+
+namespace {
+
+template <class Function>
+Tensor in_bf16(const Function& function) {
+  const Autocast autocast(DType::bf16);
+  return function();
+}
+
+Tensor stacked(const std::array<Tensor, 2>& pair) { return stack({pair[0], pair[1]}); }
+
+}  // namespace
+
+const std::vector<OpRow>& op_table() {
+  static const std::vector<OpRow> table = {
+      // clang-format off
+      ROW(add, x[0] + x[1]),
+      ROW(sub, x[0] - x[1]),
+      ROW(mul, x[0] * x[1]),
+      ROW(div, x[0] / x[1]),
+      ROW(maximum, maximum(x[0], x[1])),
+      ROW(minimum, minimum(x[0], x[1])),
+      ROW(numbers, -(2 - x[0]) * 3 + 1 / x[0] + x[0] / 4),
+      ROW(integers, maximum(x[0] * x[1] - 7, x[1]) + 1),
+      ROW(comparisons, stack({eq(x[0], x[1]), ne(x[0], x[1]), lt(x[0], x[1]), le(x[0], x[1]),
+                              gt(x[0], x[1]), ge(x[0], x[1])})),
+      ROW(where, where(x[0], x[1], x[2])),
+      ROW(exp, exp(x[0])),
+      ROW(log, log(x[0])),
+      ROW(sqrt, sqrt(x[0])),
+      ROW(square, pow(x[0], 2)),
+      ROW(cube, pow(x[0], 3)),
+      ROW(pow, pow(x[0], -1.5)),
+      ROW(abs, abs(x[0])),
+      ROW(relu, relu(x[0])),
+      ROW(tanh, tanh(x[0])),
+      ROW(sigmoid, sigmoid(x[0])),
+      ROW(softplus, softplus(x[0])),
+      ROW(gelu, gelu(x[0])),
+      ROW(gelu_tanh, gelu_tanh(x[0])),
+      ROW(saturated, stack({tanh(x[0] * 80), sigmoid(x[0] * 80), softplus(x[0] * 80),
+                            gelu(x[0] * 80)})),
+
+      ROW(reshape, x[0].reshape({x[0].size(2), -1})),
+      ROW(flatten, x[0].flatten(1).unsqueeze(0).squeeze(1)),
+      ROW(transpose, x[0].transpose(0, -1)),
+      ROW(permute, x[0].permute({2, 0, -2})),
+      ROW(expand, x[0].expand({2, 3, 4})),
+      ROW(slice, x[0].slice(1, -9, 99, 2).slice(2, 1, 99)),
+      ROW(select, x[0].select(-1, -1)),
+      ROW(clone, x[0].clone()),
+      ROW(casts, (x[0] * 9).to(DType::i32).to(DType::f32) + x[0].to(DType::bf16).to(DType::f32)),
+      ROW(cat, cat({x[0], x[1], x[0]}, 1)),
+      ROW(stack, stack(x, -1)),
+      ROW(index_rows, index_rows(x[0], x[1])),
+
+      ROW(sum, sum(x[0])),
+      ROW(sum_dim, sum(x[0], 1)),
+      ROW(sum_last, sum(x[0], -1, true)),
+      ROW(mean, mean(x[0])),
+      ROW(mean_dim, mean(x[0], 1)),
+      ROW(max, max(x[0])),
+      ROW(max_dim, max(x[0], 1)),
+      ROW(min, min(x[0])),
+      ROW(min_dim, min(x[0], -1, true)),
+      ROW(argmax, argmax(x[0], 1)),
+      ROW(softmax, softmax(x[0])),
+      ROW(softmax_dim, softmax(x[0], 1)),
+      ROW(log_softmax, log_softmax(x[0])),
+
+      ROW(matmul, matmul(x[0], x[1])),
+      ROW(matmul_transposed, matmul(x[0].transpose(-1, -2), x[1].transpose(-1, -2))),
+      ROUGH_ROW(matmul_bf16, in_bf16([&] { return matmul(x[0], x[1]); })),
+      ROW(linear, linear(x[0], x[1], x[2])),
+      ROW(linear_no_bias, linear(x[0], x[1])),
+      ROUGH_ROW(linear_relu, linear(x[0], x[1], x[2], Activation::relu)),
+      ROW(linear_gelu, linear(x[0], x[1], x[2], Activation::gelu_tanh)),
+      ROUGH_ROW(linear_bf16, in_bf16([&] { return linear(x[0], x[1], x[2]); })),
+
+      ROW(conv2d, conv2d(x[0], x[1], x[2])),
+      ROUGH_ROW(conv2d_relu, conv2d(x[0], x[1], x[2], {}, Activation::relu)),
+      ROW(conv2d_padded, conv2d(x[0], x[1], {}, {.padding = 1})),
+      ROW(conv2d_options, conv2d(x[0], x[1], x[2], {.stride = {2, 3}, .padding = {1, 2},
+                                                    .dilation = {1, 2}, .groups = 2})),
+      ROW(max_pool2d, max_pool2d(x[0], 2)),
+      ROW(max_pool2d_options, max_pool2d(x[0], {3, 2}, {.stride = Size2d(2, 1), .padding = 1})),
+      ROW(avg_pool2d, avg_pool2d(x[0], 2)),
+      ROW(avg_pool2d_options, avg_pool2d(x[0], {3, 2}, {.stride = Size2d(2, 1), .padding = 1})),
+
+      ROW(layer_norm, layer_norm(x[0], x[1], x[2])),
+      ROW(layer_norm_plain, layer_norm(x[0], {}, {}, 0.1)),
+      ROW(add_layer_norm, stacked(add_layer_norm(x[0], x[1], x[2], x[3]))),
+      ROW(group_norm, group_norm(x[0], 2, x[1], x[2])),
+      ROW(attention, scaled_dot_product_attention(x[0], x[1], x[2])),
+      ROW(attention_causal, scaled_dot_product_attention(x[0], x[1], x[2], {.causal = true})),
+      ROW(attention_masked,
+          scaled_dot_product_attention(x[0], x[1], x[2], {.mask = x[3], .scale = 0.3})),
+      ROW(self_attention, self_attention(x[0], 2, {.causal = true})),
+
+      ROW(cross_entropy, cross_entropy(x[0], x[1])),
+      ROW(cross_entropy_sum, cross_entropy(x[0], x[1], {.reduction = Reduction::sum})),
+      ROW(cross_entropy_none, cross_entropy(x[0], x[1], {.reduction = Reduction::none})),
+      ROW(mse_loss, mse_loss(x[0], x[1])),
+      ROW(mse_loss_sum, mse_loss(x[0], x[1], Reduction::sum)),
+      ROW(mse_loss_none, mse_loss(x[0], x[1], Reduction::none)),
+      ROW(l1_loss, l1_loss(x[0], x[1])),
+      ROW(binary_cross_entropy, binary_cross_entropy(x[0], x[1])),
+      ROW(binary_cross_entropy_with_logits, binary_cross_entropy_with_logits(x[0], x[1])),
+      // clang-format on
+  };
+  return table;
+}
+
+}  // namespace lockstep::test
