@@ -5,6 +5,11 @@ int main(int argc, char** argv) {
   lockstep::cli::Command command("lockstep", "Data-parallel training in C++");
 
   add_run(command);
+  add_train(command);
+  add_predict(command);
+  auto& bench = command.subcommand("bench", "Measure speed");
+  add_bench_step(bench);
+  add_bench_allreduce(bench);
 
   return command.main(argc, argv);
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <sstream>
 
+#include "lockstep/dist/detail/text.h"
 #include "lockstep/dist/training/checkpoint.h"
 #include "lockstep/dist/training/evaluate.h"
 #include "lockstep/dist/training/replicas.h"

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "lockstep/autograd/detail/node.h"
+#include "lockstep/dist/detail/text.h"
 #include "lockstep/tensor/detail/raw.h"
 
 namespace lockstep::dist::detail {
@@ -163,16 +164,6 @@ std::string on_rank_zero(const ProcessGroup& group, const std::function<std::str
   if (reply.front() == kBadInput) throw InputError(reply.substr(1));
   if (reply.front() == kFailed) throw Error("rank 0: " + reply.substr(1));
   return reply.substr(1);
-}
-
-std::string name_ranks(const std::vector<int>& ranks) {
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    text += fmt::format("{}{}", first > 0 ? ", " : "", ranks[first]);
-    if (last > first) text += fmt::format("-{}", ranks[last]);
-  }
-  return text;
 }
 
 uint32_t checksum(const Tensor& tensor, uint32_t crc) {

@@ -23,8 +23,6 @@ void require_agreement(const std::map<std::string, std::string>& values, const P
 // Runs `work` on rank 0, and gives every rank its result or throws its error on every rank.
 std::string on_rank_zero(const ProcessGroup& group, const std::function<std::string()>& work);
 
-// "rank 2", or "ranks 0-2, 5".
-std::string name_ranks(const std::vector<int>& ranks);
 // The CRC-32 of the elements, continued from `crc`.
 uint32_t checksum(const Tensor& tensor, uint32_t crc = 0);
 

@@ -48,10 +48,7 @@ Step::Step(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& grou
 
 void Step::prepare(int64_t number, bool vote_to_stop) {
   number_ = number;
-  if (options_.schedule) {
-    lr_factor_ = options_.schedule(number);
-    optimizer_.set_lr_factor(lr_factor_);
-  }
+  if (options_.schedule) optimizer_.set_lr_factor(options_.schedule(number));
   if (dropout_key_.defined()) raw::copy(dropout_key_, nn::RandomScope::key(options_.seed, number));
   sum_->set_vote(vote_to_stop ? 1 : 0);
 }
@@ -114,7 +111,7 @@ bool Step::note() {
   const auto& [results, summary] = journal_rows_[waiting_.size()];
   raw::copy(results, noted_results_);
   raw::copy(summary, sum_->total().summary());
-  waiting_.push_back({.step = number_ + 1, .lr = optimizer_.lr() * lr_factor_});
+  waiting_.push_back({.step = number_ + 1, .lr = optimizer_.lr()});
   return waiting_.size() == journal_rows_.size();
 }
 

@@ -48,7 +48,6 @@ class Step {
   std::unique_ptr<GradientSum> sum_;
 
   int64_t number_ = 0;
-  double lr_factor_ = 1;
   Tensor dropout_key_;  // On a GPU only.
   Tensor results_, noted_results_, scale_;
   Tensor journal_;  // A row for each step that waits to be collected: the results and the summary.
