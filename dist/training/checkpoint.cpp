@@ -1,7 +1,6 @@
 #include "lockstep/dist/training/checkpoint.h"
 
-#include <charconv>
-
+#include "lockstep/dist/detail/text.h"
 #include "lockstep/dist/training/replicas.h"
 #include "lockstep/tensor/detail/raw.h"
 
@@ -33,12 +32,9 @@ std::string checksum_contents(const Safetensors& contents) {
 int64_t stored_count(const Metadata& metadata, const std::string& key) {
   const auto entry = metadata.find(key);
   if (entry == metadata.end()) fail<InputError>("it is no checkpoint: it has no '{}'", key);
-  const std::string& text = entry->second;
-  int64_t count = -1;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc() || end != text.data() + text.size() || count < 0) {
-    fail<InputError>("it is damaged: its '{}' is '{}', not a count", key, text);
-  }
+  const int64_t count = parse_integer(entry->second).value_or(-1);
+  if (count < 0)
+    fail<InputError>("it is damaged: its '{}' is '{}', not a count", key, printable(entry->second));
   return count;
 }
 
@@ -52,7 +48,8 @@ void require_intact(const Safetensors& contents) {
   const std::string actual = checksum_contents(contents);
   if (stored == contents.metadata.end() || stored->second != actual) {
     fail<InputError>("it is damaged: its checksum is {}, but its contents give {}",
-                     stored == contents.metadata.end() ? "missing" : stored->second, actual);
+                     stored == contents.metadata.end() ? "missing" : printable(stored->second),
+                     actual);
   }
 }
 
@@ -64,7 +61,9 @@ void require_same_run(const Metadata& metadata, const Metadata& definition) {
   }
   for (const auto& [key, value] : definition) sides[key].second = value;
 
-  const auto shown = [](const std::string& value) { return value.empty() ? "not set" : value; };
+  const auto shown = [](const std::string& value) {
+    return value.empty() ? "not set" : printable(value, 1000);
+  };
   std::string differences;
   for (const auto& [key, values] : sides) {
     if (values.first == values.second) continue;

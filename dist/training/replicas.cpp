@@ -28,45 +28,37 @@ std::vector<Entries> gather_entries(const Entries& own, const ProcessGroup& grou
   return all;
 }
 
-// The ranks that hold one value, for each value at some position. The largest camp comes first.
 struct Disagreement {
-  struct Camp {
-    std::string value;
-    std::vector<int> ranks;
-  };
   size_t position;
-  std::vector<Camp> camps;
+  std::vector<Entries> values;  // Each rank's one entry there.
 
-  std::string table() const {
-    std::string text;
-    for (const Camp& camp : camps) {
-      text += fmt::format("\n  {:<12} {}", name_ranks(camp.ranks), camp.value);
+  // All but the holders of a value that is more common than any other.
+  std::vector<int> odd_ranks() const {
+    std::vector<ptrdiff_t> holders;
+    for (const Entries& value : values)
+      holders.push_back(std::count(values.begin(), values.end(), value));
+    const ptrdiff_t most = *std::max_element(holders.begin(), holders.end());
+    const bool is_tied = std::count(holders.begin(), holders.end(), most) > most;
+    std::vector<int> odd;
+    for (int rank = 0; rank < std::ssize(holders); ++rank) {
+      if (is_tied || holders[rank] < most) odd.push_back(rank);
     }
-    return text;
+    return odd;
   }
 };
 
-Disagreement camps_at(size_t position, const std::vector<Entries>& all) {
-  Disagreement found{position, {}};
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    const std::string value = position < all[rank].size() ? all[rank][position] : "nothing";
-    auto camp = std::find_if(found.camps.begin(), found.camps.end(),
-                             [&](const auto& other) { return other.value == value; });
-    if (camp == found.camps.end()) camp = found.camps.insert(camp, {value, {}});
-    camp->ranks.push_back(static_cast<int>(rank));
-  }
-  std::stable_sort(found.camps.begin(), found.camps.end(),
-                   [](const auto& a, const auto& b) { return a.ranks.size() > b.ranks.size(); });
-  return found;
-}
-
 std::optional<Disagreement> first_disagreement(const Entries& own, const ProcessGroup& group) {
   const std::vector<Entries> all = gather_entries(own, group);
-  if (std::count(all.begin(), all.end(), own) == group.world_size()) return std::nullopt;
-  for (size_t position = 0;; ++position) {
-    Disagreement found = camps_at(position, all);
-    if (found.camps.size() > 1) return found;
+  size_t longest = 0;
+  for (const Entries& entries : all) longest = std::max(longest, entries.size());
+  for (size_t position = 0; position < longest; ++position) {
+    std::vector<Entries> values;
+    for (const Entries& entries : all)
+      values.push_back({position < entries.size() ? entries[position] : "nothing"});
+    if (std::count(values.begin(), values.end(), values[0]) < group.world_size())
+      return Disagreement{position, values};
   }
+  return std::nullopt;
 }
 
 void require_same_model(const nn::Module& model, const ProcessGroup& group) {
@@ -80,9 +72,9 @@ void require_same_model(const nn::Module& model, const ProcessGroup& group) {
   }
   if (const auto found = first_disagreement(layout, group)) {
     fail(
-        "the ranks built different models. The first tensor that differs:{}\n"
+        "the ranks built different models. The first tensor that differs:\n{}\n"
         "Every rank must add the same parameters in the same order.",
-        found->table());
+        rank_table(found->values));
   }
 }
 
@@ -120,20 +112,15 @@ void check_replicas(const nn::Module& model, const ProcessGroup& group) {
   const auto found = first_disagreement(sums, group);
   if (!found) return;
 
-  const auto& camps = found->camps;
-  std::vector<int> odd;
-  const bool has_majority = camps[0].ranks.size() > camps[1].ranks.size();
-  for (size_t i = has_majority ? 1 : 0; i < camps.size(); ++i) {
-    odd.insert(odd.end(), camps[i].ranks.begin(), camps[i].ranks.end());
-  }
-  std::sort(odd.begin(), odd.end());
+  const std::vector<int> odd = found->odd_ranks();
   const NamedTensors named = model.named_parameters();
   fail(
-      "the replicas have drifted apart: '{}' differs {} {}:{}\n"
+      "the replicas have drifted apart: '{}' differs {} {}:\n{}\n"
       "Something wrote to it on some ranks only, or memory is failing. "
       "Resume from the last checkpoint, which was checked when it was saved.",
       (named.begin() + static_cast<ptrdiff_t>(found->position))->first,
-      has_majority ? "on" : "between", name_ranks(odd), found->table());
+      std::ssize(odd) < group.world_size() ? "on" : "between", name_ranks(odd),
+      rank_table(found->values));
 }
 
 void require_agreement(const std::map<std::string, std::string>& values,
@@ -143,9 +130,9 @@ void require_agreement(const std::map<std::string, std::string>& values,
   for (const auto& [name, value] : values) entries.push_back(fmt::format("{}: {}", name, value));
   if (const auto found = first_disagreement(entries, group)) {
     fail<InputError>(
-        "the ranks were set up for different runs:{}\n"
+        "the ranks were set up for different runs:\n{}\n"
         "Give every rank the same settings and the same data.",
-        found->table());
+        rank_table(found->values));
   }
 }
 
