@@ -1,0 +1,1 @@
+lockstep_test(autograd_test *.cpp)

@@ -1,0 +1,1 @@
+lockstep_test(nn_test *.cpp)

@@ -1,0 +1,115 @@
+#include "lockstep/nn/dropout.h"
+#include "lockstep/nn/layers.h"
+#include "lockstep/nn/optim.h"
+#include "lockstep/tensor/memory.h"
+#include "lockstep/tensor/random.h"
+#include "tests/support/expect.h"
+
+namespace lockstep::test {
+namespace {
+
+struct TiedModel : nn::Module {
+  nn::Embedding& tokens = add<nn::Embedding>("tokens", 5, 4);
+  nn::Sequential& body = add<nn::Sequential>("body");
+  nn::Module& head = add<nn::Module>("head");
+  Tensor count = add_buffer("count", zeros({}, DType::i64));
+
+  TiedModel() {
+    body.append<nn::Linear>(4, 4);
+    body.append<nn::Tanh>();
+    body.append<nn::LayerNorm>(4);
+    head.add_parameter("weight", tokens.weight);
+  }
+  Tensor operator()(const Tensor& x) { return linear(body(tokens(x)), tokens.weight); }
+};
+
+std::string names_of(const NamedTensors& tensors) {
+  std::string names;
+  for (const auto& entry : tensors) names += entry.first + " ";
+  return names;
+}
+
+TEST(Module, NamesTensorsAsPyTorchDoesAndTiedOnesOnce) {
+  TiedModel model;
+  EXPECT_EQ(names_of(model.state_dict()),
+            "count tokens.weight body.0.weight body.0.bias body.2.weight body.2.bias ");
+  EXPECT_EQ(model.parameters().size(), 5U);
+  const auto& dropout = model.body.append<nn::Dropout>();
+  EXPECT_EQ(dropout.path(), "body.3");
+  model.eval();
+  EXPECT_FALSE(dropout.is_training());
+  EXPECT_TRUE(throws([&] { model.add<nn::ReLU>("count"); }, {"\"count\" is taken"}));
+}
+
+TEST(Module, LoadsWrappedNamesAndEitherNameOfATiedTensor) {
+  TiedModel source, target;
+  NamedTensors state;
+  for (const auto& [name, value] : source.state_dict())
+    state.set("module." + (name == "tokens.weight" ? "head.weight" : name), value);
+  target.load_state_dict(state);
+  EXPECT_TRUE(same_bits(target(arange(5)), source(arange(5))));
+}
+
+TEST(Module, ListsAllThatDoesNotFitAndChangesNothing) {
+  nn::Sequential model;
+  const auto& first = model.append<nn::Linear>(2, 3);
+  model.append<nn::Linear>(3, 1, false);
+  const Tensor before = first.bias.clone();
+  const NamedTensors state{{"0.bias", ones({3})}, {"0.weight", ones({2, 3})}, {"other", ones({})}};
+  EXPECT_TRUE(throws(
+      [&] { model.load_state_dict(state); },
+      {"missing: 1.weight", "not in the model: other", "0.weight is f32[2, 3], not f32[3, 2]"}));
+  EXPECT_TRUE(same_bits(first.bias, before));
+}
+
+TEST(Layers, StartWithinPyTorchsBounds) {
+  const nn::Linear dense(100, 50);
+  const nn::Conv2d conv(8, 40, 5, {.groups = 2});
+  for (const Tensor& weight : {dense.weight, conv.weight}) {
+    EXPECT_NEAR(max(weight).item(), 0.0995, 0.0005);
+    EXPECT_NEAR(min(weight).item(), -0.0995, 0.0005);
+  }
+  EXPECT_TRUE(
+      throws([] { nn::Conv2d(3, 4, 1, {.groups = 2}); }, {"in_channels (3)", "groups (2)"}));
+}
+
+TEST(Training, LearnsWithoutAskingTheSystemForMemory) {
+  manual_seed(0);
+  TiedModel model;
+  nn::Adam optimizer(model.parameters(), {.lr = 0.05});
+  const Tensor x = arange(5), y = tensor<int64_t>({1, 2, 3, 4, 0});
+  int64_t allocations = 0;
+  for (int step = 0; step < 100; ++step) {
+    if (step == 2) allocations = memory_stats(Device::cpu).system_allocations;
+    optimizer.zero_grad();
+    cross_entropy(model(x), y).backward();
+    optimizer.step();
+  }
+  EXPECT_EQ(memory_stats(Device::cpu).system_allocations, allocations);
+  EXPECT_TRUE(same_bits(argmax(model(x), 1), y));
+}
+
+TEST(Optimizer, RefusesBadSettingsAndForeignState) {
+  nn::Linear layer(2, 2);
+  EXPECT_TRUE(throws([&] { nn::SGD(layer.parameters(), {.lr = -1}); }, {"lr", "-1"}));
+  EXPECT_TRUE(throws([&] { nn::SGD(layer.parameters(), {.nesterov = true}); }, {"nesterov"}));
+  EXPECT_TRUE(throws([&] { nn::Adam(layer.parameters(), {.betas = {1, 0.5}}); }, {"betas"}));
+  EXPECT_TRUE(throws([&] { nn::SGD({layer.bias, layer.bias}); }, {"twice"}));
+  EXPECT_TRUE(throws([&] { nn::SGD({layer.bias * 2}); }, {"no parameter"}));
+  nn::SGD sgd(layer.parameters());
+  nn::Adam adam(layer.parameters());
+  EXPECT_TRUE(throws([&] { adam.load_state_dict(sgd.state_dict()); }, {"0.exp_avg", "missing"}));
+  EXPECT_TRUE(throws([&] { sgd.load_state_dict(adam.state_dict()); }, {"0.exp_avg", "no place"}));
+}
+
+TEST(Schedules, WarmUpAndThenFall) {
+  const nn::Schedule cosine = nn::cosine_schedule(14, 4, 0.1);
+  EXPECT_DOUBLE_EQ(cosine(0), 0.25);
+  EXPECT_DOUBLE_EQ(cosine(4), 1);
+  EXPECT_DOUBLE_EQ(cosine(9), 0.55);
+  EXPECT_DOUBLE_EQ(cosine(99), 0.1);
+  EXPECT_DOUBLE_EQ(nn::warmup_schedule(0)(0), 1);
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,1 @@
+lockstep_test(tensor_test *.cpp)
