@@ -16,6 +16,7 @@ namespace {
 
 constexpr size_t kMostCategories = 10'000;
 constexpr int64_t kMostInputs = 100'000;
+constexpr int64_t kMostGapNotices = 10;
 constexpr uint64_t kHoldoutStream = 0x686F6C646F7574;
 
 using Rows = std::vector<int64_t>;
@@ -87,6 +88,9 @@ class Encoder {
       float* target = codes.data<float>() + feature;
       for (int64_t row = 0; row < table_.rows(); ++row) target[row * width] = values[row];
     }
+    if (columns_with_gaps_ > kMostGapNotices)
+      notices_.push_back(fmt::format("{}: missing or unseen values in {}", table_.source(),
+                                     counted(columns_with_gaps_ - kMostGapNotices, "more column")));
     return codes;
   }
 
@@ -199,7 +203,7 @@ class Encoder {
   void tell_of_gaps(const Column& column, const std::vector<float>& codes) {
     const auto is_gap = [](float code) { return std::isnan(code); };
     const int64_t row = std::find_if(codes.begin(), codes.end(), is_gap) - codes.begin();
-    if (row == table_.rows()) return;
+    if (row == table_.rows() || ++columns_with_gaps_ > kMostGapNotices) return;
     const size_t index = index_of(column);
     notices_.push_back(fmt::format(
         "{}: {} ({} like this)", table_.place(row, index),
@@ -213,6 +217,7 @@ class Encoder {
   Schema& schema_;
   NumberReader numbers_;
   Notices& notices_;
+  int64_t columns_with_gaps_ = 0;
 };
 
 // `numbers "a", "b"`, or nothing.

@@ -8,7 +8,7 @@
 namespace lockstep::apps::table {
 
 bool RecordReader::next() {
-  while (!rest_.empty()) {
+  for (empty_records_ = 0; !rest_.empty(); ++empty_records_) {
     read_record();
     for (const std::string& field : fields_)
       if (!field.empty()) return true;

@@ -23,6 +23,7 @@ class RecordReader {
   // The line on which the record starts, from 1, and whether it goes on to another.
   int64_t line() const { return line_; }
   bool spans_lines() const { return spans_lines_; }
+  int64_t empty_records_before() const { return empty_records_; }
 
  private:
   void read_record();
@@ -36,7 +37,7 @@ class RecordReader {
   char separator_;
   const std::string& source_;
   std::vector<std::string> fields_;
-  int64_t line_ = 0, next_line_ = 1;
+  int64_t line_ = 0, next_line_ = 1, empty_records_ = 0;
   bool spans_lines_ = false;
 };
 

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "apps/cli/refuse.h"
-#include "apps/table/records.h"
 #include "apps/table/text.h"
 #include "apps/table/values.h"
 
@@ -27,7 +26,7 @@ struct Dialect {
   int64_t header_line = 0;
   size_t expected_found = 0;
   size_t words = 0;  // Cells of the header that are not numbers.
-  size_t width = 0;
+  size_t filled = 0, width = 0;
   int rows_that_fit = 0;
 
   auto as_header() const { return std::tuple(expected_found, words); }
@@ -42,6 +41,7 @@ Dialect as_header(const RecordReader& record, char separator,
   for (size_t column = 0; column < header.width; ++column) {
     const std::string_view name = header_name(record.fields(), column);
     if (const std::string key = fold(name); expected.contains(key)) found.insert(key);
+    header.filled += !name.empty();
     header.words += !name.empty() && read_value(name).kind == Value::Kind::text;
   }
   header.expected_found = found.size();
@@ -59,7 +59,8 @@ Dialect try_separator(std::string_view text, char separator, const std::string& 
       const Dialect candidate = as_header(reader, separator, expected);
       // A row that holds the target's name as a value must not displace a header that fits it.
       const bool settled = best.expected_found >= std::max<size_t>(1, candidate.expected_found) &&
-                           best.width > 1 && best.words + 1 >= candidate.width;
+                           best.width == candidate.width && best.filled > 1 &&
+                           best.filled + 1 >= best.width;
       if (record == 0 || (!settled && candidate.as_header() > best.as_header())) {
         best = candidate;
       } else {
@@ -118,15 +119,27 @@ Table::Table(const Bytes& file, std::string source, const std::vector<std::strin
   if (dialect.expected_found == 0) return;
 
   cells_.reserve(text.bytes.size());
+  header_is_words_ = dialect.words > 1;
+  read_rows(reader, notices);
+  if (rows() == 0) refuse("{} has no rows below its header on line {}", source_, header_line_);
+  refuse_totals_row();
+}
+
+void Table::read_rows(RecordReader& reader, Notices& notices) {
   bool told_of_line_breaks = false;
+  int64_t empty_rows = 0, first_gap = 0;
   while (reader.next()) {
+    if (reader.fields().size() == 1 && reader.fields()[0] == "```") continue;  // Pasted Markdown.
     add_row(reader.fields(), reader.line());
+    if (empty_rows == 0) first_gap = reader.line() - reader.empty_records_before();
+    empty_rows += reader.empty_records_before();
     if (reader.spans_lines() && !std::exchange(told_of_line_breaks, true))
       notices.push_back(fmt::format("{}, line {}: a cell in quotes runs over several lines",
                                     source_, reader.line()));
   }
-  if (rows() == 0) refuse("{} has no rows below its header on line {}", source_, header_line_);
-  refuse_totals_row();
+  if (empty_rows > 0)
+    notices.push_back(fmt::format("{}, line {}: the row is empty; skipped {} like this", source_,
+                                  first_gap, counted(empty_rows, "row")));
 }
 
 void Table::set_header(const std::vector<std::string>& fields) {
@@ -153,7 +166,7 @@ void Table::add_row(const std::vector<std::string>& fields, int64_t line) {
           "around any cell that holds a {}, or give the column a name.",
           source_, line, column + 1, shown(fields[column]), counted(named_width_, "column"),
           header_line_, shown({&separator_, 1}));
-  if (named_width_ > 1 && std::equal(names_.begin(), names_.end(), fields.begin()))
+  if (header_is_words_ && std::equal(names_.begin(), names_.end(), fields.begin()))
     refuse("{}, line {}: the header is repeated, as in files that were joined; remove that line",
            source_, line);
   for (size_t column = 0; column < named_width_; ++column) {

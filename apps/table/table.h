@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "apps/table/records.h"
 #include "lockstep/tensor/file.h"
 
 namespace lockstep::apps::table {
@@ -44,12 +45,14 @@ class Table {
 
  private:
   void set_header(const std::vector<std::string>& fields);
+  void read_rows(RecordReader& reader, Notices& notices);
   void add_row(const std::vector<std::string>& fields, int64_t line);
   void refuse_totals_row() const;
 
   std::string source_;
   char separator_ = ',';
   int64_t header_line_ = 0;
+  bool header_is_words_ = false;  // Unlike 0,1,2, which a row of data may equal.
   std::vector<std::string> names_;
   size_t named_width_ = 0;  // Up to the last name.
   std::unordered_multimap<std::string, size_t> columns_by_key_;

@@ -88,6 +88,8 @@ std::optional<Column> type_feature(const Table& table, size_t index, Notices& no
   if (column.is_category() && census.is_free_text())
     return tell(
         "has too many different values to be a category; left out (--categorical keeps it)");
+  if (column.is_category() && !census.numbers_by_unit.empty())
+    tell("has numbers, but also much text or several units, so its values count as categories");
   if (column.type == Column::Type::number && census.counts_up && census.filled > kFewValues)
     tell("counts up like a row number; if it is one, leave it out with --ignore");
   return column;

@@ -1,0 +1,168 @@
+// The --data sources, and `lockstep predict` after a real `lockstep train`.
+#include <sstream>
+
+#include "apps/data/source.h"
+#include "lockstep/autograd/ops.h"
+#include "lockstep/tensor/npy.h"
+#include "lockstep/tensor/safetensors.h"
+#include "tests/data/files.h"
+#include "tests/support/expect.h"
+#include "tests/support/process.h"
+
+namespace lockstep::test {
+namespace {
+
+using Lines = std::vector<std::string>;
+
+Lines lines_in(const std::string& text) {
+  Lines lines;
+  std::istringstream stream(text);
+  for (std::string line; std::getline(stream, line);) lines.push_back(line);
+  return lines;
+}
+
+class DataCommands : public testing::Test {
+ protected:
+  std::string path(std::string_view name) const { return folder_ / name; }
+  std::string file(std::string_view name, std::string_view text) const {
+    write_file(path(name), text);
+    return path(name);
+  }
+  std::string arrays(std::string_view name, const Tensor& x, const Tensor& y) const {
+    save_safetensors(path(name), {{"x", x}, {"y", y}});
+    return path(name);
+  }
+
+  Outcome train(Args flags) const {
+    flags.insert(flags.begin(),
+                 {program("lockstep"), "train", "mlp", "--out", path("run"), "--width", "16",
+                  "--lr", "0.01", "--steps", "200", "--device", "cpu"});
+    return run(flags);
+  }
+  Outcome predict(Args flags) const {
+    flags.insert(flags.begin(), {program("lockstep"), "predict", path("run")});
+    return run(flags);
+  }
+  void expect_refusal(const Args& flags, Phrases phrases) const {
+    const Outcome outcome = predict(flags);
+    EXPECT_EQ(outcome.code, 2) << outcome;
+    EXPECT_EQ(outcome.out, "");
+    EXPECT_TRUE(contains(outcome.err, phrases));
+  }
+
+  TempDir folder_;
+};
+
+TEST_F(DataCommands, SourcesGiveTheModelsWidths) {
+  const auto source =
+      apps::load_source({arrays("a", zeros({3, 2, 4}), tensor<int32_t>({0, 4, 1}, {3, 1}))});
+  EXPECT_EQ(source.input, (Shape{2, 4}));
+  EXPECT_TRUE(source.classifies && source.outputs == 5 && !source.test);
+  EXPECT_TRUE(
+      same_bits((*source.train->gather(std::vector<int64_t>{1}))["y"], tensor<int64_t>({4})));
+
+  save_npy(path("x.npy"), arange(3));
+  save_npy(path("y.npy"), ones({3}));
+  const auto numbers = apps::load_source({path(""), path("")});
+  EXPECT_TRUE(!numbers.classifies && numbers.outputs == 1 && numbers.test->size() == 3);
+  EXPECT_TRUE(same_bits((*numbers.train->gather(std::vector<int64_t>{2}))["x"], full({1, 1}, 2)));
+}
+
+TEST_F(DataCommands, SourcesRefuseWhatCannotBeLearned) {
+  const Tensor x = zeros({2, 3});
+  const std::string good = arrays("good", x, arange(2));
+  save_npy(path("lone.npy"), x);
+  const std::pair<apps::SourceOptions, std::string_view> cases[] = {
+      {{arrays("a", x, tensor<int64_t>({0, -1}))}, "the label in row 1 is -1"},
+      {{arrays("b", x, tensor<int64_t>({0, 1 << 30}))}, "save y as floats"},
+      {{arrays("c", x, arange(3))}, "x has 2 rows, but y has the shape [3]"},
+      {{arrays("d", x, zeros({2, 2}, DType::i64))}, "one integer class for each row"},
+      {{arrays("e", zeros({0, 3}), arange(0))}, "at least one row"},
+      {{good, arrays("f", x, tensor<int64_t>({0, 2}))}, "classes are 0 to 1"},
+      {{good, arrays("g", zeros({2, 4}), arange(2))}, "the test data has rows of shape [4]"},
+      {{good, "", "y"}, "--target"},
+      {{path("lone.npy")}, "has x but no y"},
+      {{path("")}, "neither x.npy nor train-images"},
+      {{path("missing.csv")}, "No such file"},
+      {{file("t.csv", "a,b\n1,2\n")}, "--target must name the column to predict: \"a\", \"b\""},
+      {{path("t.csv"), good, "b"}, "--test-data must be one too"}};
+  for (const auto& bad : cases) {
+    EXPECT_TRUE(throws([&] { apps::load_source(bad.first); }, {bad.second}));
+    EXPECT_THROW(apps::load_source(bad.first), InputError);
+  }
+}
+
+TEST_F(DataCommands, PredictGivesClassesAsWrittenAndMatchesColumnsByName) {
+  std::string table = "Id;Size;Colour;Note;Verdict\n";
+  for (int row = 0; row < 120; ++row) {
+    const bool red = row % 3 == 0;
+    table += std::to_string(row) + ";" + std::to_string(row % 10) + ",5;" + (red ? "red" : "blue") +
+             ";x;" +
+             (red            ? "=HYPERLINK(1)"
+              : row % 10 < 5 ? "Très, petit"
+                             : "007") +
+             "\n";
+  }
+  const Outcome trained = train({"--data", file("t.csv", table), "--target", "verdict", "--ignore",
+                                 "id", "--ignore", "note", "--nproc", "2", "--json"});
+  ASSERT_EQ(trained.code, 0) << trained;
+  EXPECT_TRUE(contains(trained.err, {"96 rows to train on, 24 held out", "3 classes"}));
+  EXPECT_EQ(trained.err.find("held out"), trained.err.rfind("held out")) << "one rank tells";
+
+  const std::string rows = file("new.csv", "who,COLOUR,size\n@a,blue,1.5\nb,Red,3\nc,blue,8\n");
+  EXPECT_EQ(lines_in(predict({"--data", rows}).out),
+            (Lines{"Verdict", "\"Très, petit\"", "'=HYPERLINK(1)", "007"}));
+  const Lines more = lines_in(predict({"--data", rows, "--keep", "who", "--probabilities"}).out);
+  ASSERT_EQ(more.size(), 4u);
+  EXPECT_EQ(more[0], "who,Verdict,p(007),p(=HYPERLINK(1)),\"p(Très, petit)\"");
+  EXPECT_TRUE(more[1].starts_with("'@a,"));
+  EXPECT_GT(std::stod(more[1].substr(more[1].rfind(',') + 1)), 0.9);
+
+  expect_refusal({"--data", file("bad.csv", "size\n1\n")}, {"no column \"Colour\""});
+  expect_refusal({"--data", file("bad.csv", "size,colour\n1,red\nbig,red\n")},
+                 {"line 3", "\"big\""});
+  expect_refusal({"--prompt", "hello"}, {"no gpt"});
+  expect_refusal({}, {"--data FILE", "--prompt TEXT"});
+}
+
+TEST_F(DataCommands, PredictGivesNumbersInTheTargetsOwnScale) {
+  std::string table = "area,price\n";
+  for (int area = 30; area < 130; ++area)
+    table += std::to_string(area) + "," + std::to_string(3000 * area + 50000) + "\n";
+  const std::string data = file("t.csv", table);
+  const Outcome trained =
+      train({"--data", data, "--test-data", data, "--target", "price", "--steps", "2000"});
+  ASSERT_EQ(trained.code, 0) << trained;
+  EXPECT_TRUE(contains(trained.err, {"100 rows to train on"}));
+  const Lines lines = lines_in(predict({"--data", file("new.csv", "area\n50\n100\n")}).out);
+  ASSERT_EQ(lines.size(), 3u);
+  EXPECT_EQ(lines[0], "price");
+  EXPECT_NEAR(std::stod(lines[1]), 200000, 5000);
+  EXPECT_NEAR(std::stod(lines[2]), 350000, 5000);
+  expect_refusal({"--data", data, "--probabilities"}, {"predicts numbers"});
+}
+
+TEST_F(DataCommands, PredictTakesImagesInAnyFormat) {
+  std::string pixels, labels;
+  Lines expected = {"prediction"};
+  for (int row = 0; row < 300; ++row) {
+    for (int pixel = 0; pixel < 4; ++pixel) pixels += pixel == row % 3 ? '\xFF' : '\0';
+    labels += static_cast<char>(row % 3);
+    expected.push_back(std::to_string(row % 3));
+  }
+  const std::string images =
+      file("train-images-idx3-ubyte.gz", gzipped(idx_bytes(8, {300, 2, 2}, pixels)));
+  file("train-labels-idx1-ubyte", idx_bytes(8, {300}, labels));
+  const Outcome trained = train({"--data", path("")});
+  ASSERT_EQ(trained.code, 0) << trained;
+
+  const Tensor flat = from_blob(pixels.data(), {300, 4}, DType::u8).to(DType::f32) / 255;
+  save_npy(path("flat.npy"), flat);
+  for (const std::string& data : {path(""), images, path("flat.npy"), arrays("a", flat, flat)})
+    EXPECT_EQ(lines_in(predict({"--data", data}).out), expected) << data;
+  expect_refusal({"--data", arrays("b", zeros({2, 5}), flat)}, {"[1, 2, 2]", "[5]"});
+  expect_refusal({"--data", file("t.csv", "a\n1\n")}, {"not an IDX, npy or safetensors file"});
+}
+
+}  // namespace
+}  // namespace lockstep::test
