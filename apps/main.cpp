@@ -10,6 +10,7 @@ int main(int argc, char** argv) {
   auto& bench = command.subcommand("bench", "Measure speed");
   add_bench_step(bench);
   add_bench_allreduce(bench);
+  add_doctor(command);
 
   return command.main(argc, argv);
 }

@@ -29,6 +29,12 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   list(APPEND cxx_options -Wno-restrict)  # GCC 12 warns falsely inside std::string.
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_UNITY_BUILD)
+  list(APPEND cxx_options -Wno-subobject-linkage)  # It takes the joined sources for headers.
+endif()
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  list(APPEND cxx_options -O2)  # Inside a project that chose no build type.
+endif()
 if(LOCKSTEP_SANITIZE)
   list(APPEND cxx_options -fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all
                           -fno-omit-frame-pointer)

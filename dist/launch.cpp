@@ -1,11 +1,11 @@
 #include "lockstep/dist/launch.h"
 
 #include <cstdio>
-#include <cstdlib>
-#include <limits>
 
 #include "lockstep/dist/launcher/channel.h"
 #include "lockstep/dist/launcher/supervisor.h"
+#include "lockstep/dist/settings.h"
+#include "lockstep/dist/setup/identity.h"
 
 namespace lockstep::dist {
 namespace {
@@ -16,7 +16,7 @@ void check_job(const Job& job) {
     fail<InputError>("a machine runs 1 to {} ranks, but {} were asked for", kMaxLocalRanks,
                      job.nproc);
   }
-  const int most_nodes = std::numeric_limits<int>::max() / job.nproc;
+  const int most_nodes = detail::kMostRanks / job.nproc;
   if (job.nnodes < 1 || job.nnodes > most_nodes) {
     fail<InputError>("--nnodes must be from 1 to {}, but is {}", most_nodes, job.nnodes);
   }
@@ -37,6 +37,15 @@ void check_job(const Job& job) {
   }
 }
 
+void check_against_launcher(int nproc, const Settings& settings) {
+  const int local = settings.local_world_size.value_or(settings.world_size);
+  if (nproc == local || nproc == settings.world_size) return;
+  fail<InputError>(
+      "--nproc {} contradicts the launcher ({}), which has started {} rank(s). Leave --nproc out, "
+      "and give the number to the launcher.",
+      nproc, settings.launcher == "environment" ? "RANK and WORLD_SIZE" : settings.launcher, local);
+}
+
 std::string own_executable(const char* invoked_as) {
 #if defined(__linux__) && !defined(LOCKSTEP_PORTABLE)
   std::error_code error;
@@ -48,10 +57,12 @@ std::string own_executable(const char* invoked_as) {
 
 }  // namespace
 
-bool under_launcher() { return std::getenv("RANK") != nullptr; }
+bool under_launcher() { return !read_settings().launcher.empty(); }
 
 std::optional<int> launch(int nproc, char** argv) {
-  if (under_launcher() || nproc == 1) return std::nullopt;
+  const Settings settings = read_settings();
+  if (!settings.launcher.empty()) check_against_launcher(nproc, settings);
+  if (!settings.launcher.empty() || nproc == 1) return std::nullopt;
   Job job{.nproc = nproc, .tag_output = false};
   for (char** word = argv; *word != nullptr; ++word) job.command.emplace_back(*word);
   check_job(job);

@@ -34,11 +34,8 @@ void note_peer_failure() noexcept { send_record(kPeerRecord, ""); }
 bool send_error(std::string_view message) noexcept { return send_record(kErrorRecord, message); }
 
 Pipe open_channel() {
-  int ends[2];
-  LOCKSTEP_REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0,
-                   "the launcher cannot open a socket: {}. Raise `ulimit -n`.",
-                   std::strerror(errno));
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
+  int ends[2] = {};
+  return {socketpair(AF_UNIX, SOCK_STREAM, 0, ends), ends};
 }
 
 // With the inode, as a wrapper script may pass the variable on but reuse the descriptor's number.

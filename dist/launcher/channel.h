@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "lockstep/dist/launcher/descriptor.h"
+#include "lockstep/dist/launcher/pipe.h"
 
 // What a rank tells Lockstep's launcher about its own failure. The order of exits cannot show the
 // cause: a rank that throws closes its sockets while it unwinds, and its peers may be gone first.

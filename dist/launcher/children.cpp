@@ -3,6 +3,8 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
+#include <cstring>
+
 namespace lockstep::dist::launcher {
 namespace {
 
@@ -10,8 +12,8 @@ namespace {
 [[noreturn]] void guard_process_group(const Pipe& lifeline) {
   setpgid(0, 0);
   close(lifeline.writer.get());
-  char byte = 0;
-  while (read(lifeline.reader.get(), &byte, 1) < 0 && errno == EINTR) {
+  pollfd hang_up{lifeline.reader.get(), POLLIN, 0};
+  while (poll(&hang_up, 1, -1) < 0) {
   }
   kill(-getpid(), SIGKILL);
   _exit(0);
@@ -94,7 +96,7 @@ std::optional<int> Children::reap(pid_t child) {
   if (ended == 0) return std::nullopt;
   std::erase(unreaped_, child);
   LOCKSTEP_REQUIRE(ended == child, "cannot learn how process {} ended: {}", child,
-                   std::strerror(errno));
+                   system_error_text());
   return status;
 }
 

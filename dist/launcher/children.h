@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/dist/launcher/descriptor.h"
+#include "lockstep/dist/launcher/pipe.h"
 
 namespace lockstep::dist::launcher {
 
@@ -38,7 +38,7 @@ class Children {
 
  private:
   pid_t guardian_;
-  Descriptor lifeline_;
+  Fd lifeline_;
   std::vector<pid_t> unreaped_;
 };
 

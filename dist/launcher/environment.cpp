@@ -1,11 +1,8 @@
 #include "lockstep/dist/launcher/environment.h"
 
-#include <netinet/in.h>
-#include <sys/socket.h>
+#include <cstring>
 
-#include <charconv>
-#include <random>
-
+#include "lockstep/dist/detail/text.h"
 #include "lockstep/kernels/gpu.h"
 
 extern char** environ;
@@ -15,31 +12,18 @@ namespace {
 
 constexpr int kTorchrunPort = 29500;
 
-std::string random_hex(int words) {
-  std::random_device source("/dev/urandom");
-  std::string text;
-  for (int i = 0; i < words; ++i) text += fmt::format("{:08x}", source());
-  return text;
-}
-
 // Bound but not listening, so a program that knows nothing of us can still bind it too.
 void reserve_loopback_port(Meeting& meeting) {
-  meeting.socket = Descriptor(socket(AF_INET, SOCK_STREAM, 0));
-  const int descriptor = meeting.socket.get();
-  const int on = 1;
-  setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  address.sin_port = htons(static_cast<uint16_t>(meeting.port));
-  socklen_t size = sizeof address;
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  if (bind(descriptor, generic, size) != 0 || getsockname(descriptor, generic, &size) != 0) {
-    if (meeting.port == 0) fail("cannot take a free port on 127.0.0.1: {}", std::strerror(errno));
+  const auto address = detail::Address::loopback(meeting.port);
+  meeting.socket = detail::bound_socket(address);
+  if (!meeting.socket) {
+    const std::string cause = system_error_text();
+    if (meeting.port == 0) fail("cannot take a free port on {}: {}", address.host(), cause);
     fail("cannot use port {}: {}. Choose another --master-port, or leave it out for a free one.",
-         meeting.port, std::strerror(errno));
+         meeting.port, cause);
   }
-  meeting.port = ntohs(address.sin_port);
+  meeting.address = address.host();
+  meeting.port = detail::Address::local_end_of(meeting.socket.get()).port();
 }
 
 Environment own_environment() {
@@ -66,9 +50,8 @@ size_t gpu_position(const std::string& devices, size_t visible, int local_rank) 
   const std::vector<std::string> chosen = comma_separated(devices);
   if (chosen.empty()) return visible == 0 ? local_rank : local_rank % visible;
   const std::string& item = chosen[local_rank % chosen.size()];
-  size_t position = 0;
-  const auto [stop, error] = std::from_chars(item.data(), item.data() + item.size(), position);
-  if (error != std::errc() || *stop != '\0' || (visible > 0 && position >= visible)) {
+  const int64_t position = detail::parse_integer(item).value_or(-1);
+  if (position < 0 || (visible > 0 && std::cmp_greater_equal(position, visible))) {
     fail<InputError>("LOCKSTEP_DEVICES={} names GPU \"{}\", but {} are visible, numbered from 0",
                      devices, item, visible);
   }
@@ -89,12 +72,16 @@ void isolate_gpu(Environment& variables, int local_rank) {
 }  // namespace
 
 Meeting arrange_meeting(const Job& job) {
-  Meeting meeting{.address = job.master_addr, .port = job.master_port, .run_id = "none"};
+  Meeting meeting;
+  meeting.address = job.master_addr;
+  meeting.port = job.master_port;
   if (job.nnodes == 1) {
-    meeting.run_id = random_hex(2);
-    meeting.token = random_hex(4);
-    if (meeting.address.empty() || meeting.address == "localhost") meeting.address = "127.0.0.1";
-    if (meeting.address == "127.0.0.1") reserve_loopback_port(meeting);
+    meeting.run_id = detail::random_secret();
+    meeting.token = detail::random_secret();
+    const std::string& address = job.master_addr;
+    if (address.empty() || address == "localhost" || address == "127.0.0.1") {
+      reserve_loopback_port(meeting);
+    }
   }
   if (meeting.port == 0) meeting.port = kTorchrunPort;
   return meeting;

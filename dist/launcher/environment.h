@@ -12,9 +12,9 @@ namespace lockstep::dist::launcher {
 struct Meeting {
   std::string address;
   int port = 0;
-  Descriptor socket;   // Empty if rank 0 binds the port by itself.
-  std::string run_id;  // Fresh on one machine; "none" on several, as under torchrun.
-  std::string token;   // Fresh on one machine; on several it can only come from the user.
+  Fd socket;                    // Empty if rank 0 binds the port by itself.
+  std::string run_id = "none";  // Fresh on one machine; on several, as under torchrun.
+  std::string token;            // Fresh on one machine; on several it can only come from the user.
 };
 Meeting arrange_meeting(const Job& job);
 

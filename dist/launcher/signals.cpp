@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "lockstep/dist/launcher/descriptor.h"
+#include "lockstep/dist/launcher/pipe.h"
 
 namespace lockstep::dist::launcher {
 namespace {
@@ -56,8 +56,7 @@ void enqueue_signal(int number) {
 }  // namespace
 
 SignalQueue::SignalQueue() {
-  never_block(signal_pipe().reader);
-  never_block(signal_pipe().writer);
+  detail::make_private_and_nonblocking(signal_pipe().writer);
   LOCKSTEP_REQUIRE(signal_pipe_writer.exchange(signal_pipe().writer.get()) < 0,
                    "this process already supervises a job. Wait for it to end.");
   struct sigaction action{};

@@ -2,7 +2,7 @@
 
 #include <sys/socket.h>
 
-#include <chrono>
+#include <cstring>
 #include <limits>
 
 #include "lockstep/dist/launcher/signals.h"
@@ -18,10 +18,6 @@ constexpr double kSettleSeconds = 2;
 constexpr double kGraceAfterFailureSeconds = 3;
 // Tools such as timeout deliver one signal twice. A person takes longer.
 constexpr double kSecondInterruptSeconds = 0.5;
-
-double monotonic_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 // One run of all local ranks. It sleeps in poll() until a rank writes or ends, a signal arrives or
 // a deadline passes. Ranks that must stop get SIGTERM, or the launcher's own signal, then SIGKILL.
@@ -39,17 +35,17 @@ class Attempt {
                    local == 0 ? meeting_.socket.get() : -1, signals_.handled());
     }
     // If rank 0 dies, its port must refuse connections rather than queue them.
-    if (program.is_lockstep) meeting_.socket = {};
+    if (program.is_lockstep) meeting_.socket = Fd();
   }
 
   History finish() {
     while (history_.endings.size() < workers_.size()) {
       exchange_output();
       while (const int number = signals_.next()) on_signal(number);
-      if (monotonic_seconds() >= terminate_at_) {
+      if (clock_.now() >= terminate_at_) {
         ask_to_stop(SIGTERM, std::min(job_.grace_seconds, kGraceAfterFailureSeconds));
       }
-      if (monotonic_seconds() >= kill_at_) kill_the_rest();
+      if (clock_.now() >= kill_at_) kill_the_rest();
     }
     return history_;
   }
@@ -59,8 +55,11 @@ class Attempt {
     std::vector<pollfd> watches{{signals_.descriptor(), POLLIN, 0},
                                 {console_.waiting_stream(), POLLOUT, 0}};
     for (const Worker& worker : workers_) worker.add_watches(watches);
-    const double seconds = std::min(terminate_at_, kill_at_) - monotonic_seconds();
-    poll(watches.data(), watches.size(), static_cast<int>(std::clamp(seconds, 0., 60.) * 1000) + 1);
+    const double seconds = std::min(terminate_at_, kill_at_) - clock_.now();
+    // The clock leaves out long gaps, so it must be read often while a deadline runs.
+    const double tick = seconds == kNoDeadline ? 60 : detail::kTickSeconds;
+    poll(watches.data(), watches.size(),
+         static_cast<int>(std::clamp(seconds, 0., tick) * 1000) + 1);
     for (const pollfd& watch : watches) {
       if (watch.revents == 0) continue;
       for (Worker& worker : workers_) worker.receive(watch.fd);
@@ -85,19 +84,16 @@ class Attempt {
   // Ctrl-Z reaches only the terminal's foreground group, which the ranks are not in.
   void suspend() {
     children_.signal(SIGTSTP);
-    const double start = monotonic_seconds();
     raise(SIGSTOP);
-    kill_at_ += monotonic_seconds() - start;
     children_.signal(SIGCONT);
   }
 
   void on_stop_signal(int number) {
     if (history_.stop_signal == 0) {
       history_.stop_signal = number;
-      stop_signal_at_ = monotonic_seconds();
+      stop_signal_at_ = clock_.now();
       ask_to_stop(number == SIGPIPE ? SIGTERM : number, job_.grace_seconds);
-    } else if (number == SIGINT &&
-               monotonic_seconds() > stop_signal_at_ + kSecondInterruptSeconds) {
+    } else if (number == SIGINT && clock_.now() > stop_signal_at_ + kSecondInterruptSeconds) {
       kill_at_ = 0;
     }
   }
@@ -108,7 +104,7 @@ class Attempt {
       if (!ending) continue;
       if (!asked_to_stop_) {
         ++history_.unprompted;
-        terminate_at_ = std::min(terminate_at_, monotonic_seconds() + patience_after(*ending));
+        terminate_at_ = std::min(terminate_at_, clock_.now() + patience_after(*ending));
       }
       history_.endings.push_back(std::move(*ending));
     }
@@ -127,7 +123,7 @@ class Attempt {
     if (std::exchange(asked_to_stop_, true)) return;
     children_.signal(number);
     children_.signal(SIGCONT);  // A suspended rank would not act on it.
-    kill_at_ = monotonic_seconds() + grace_seconds;
+    kill_at_ = clock_.now() + grace_seconds;
   }
 
   void kill_the_rest() {
@@ -144,6 +140,7 @@ class Attempt {
   Meeting meeting_;
   std::deque<Worker> workers_;
   History history_;
+  detail::AwakeClock clock_;
   bool asked_to_stop_ = false;
   double stop_signal_at_ = 0;
   double terminate_at_ = kNoDeadline;

@@ -8,14 +8,18 @@
 namespace lockstep::dist::launcher {
 namespace {
 
+bool crashed(const Ending& ending) {
+  return std::set{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV}.contains(ending.signal);
+}
+
 // The first rank that failed by itself, or else the first that failed because of another.
 const Ending* find_culprit(const History& history) {
   const Ending* victim = nullptr;
   for (size_t i = 0; i < history.endings.size(); ++i) {
     const Ending& ending = history.endings[i];
     if (ending.code == 0 || stopped_in_order(ending)) continue;
-    // A rank that we signalled has failed only if it says so.
-    if (i >= history.unprompted && ending.testimony.error.empty()) continue;
+    // A rank that we signalled has failed only if it crashed or says so.
+    if (i >= history.unprompted && ending.testimony.error.empty() && !crashed(ending)) continue;
     if (!ending.testimony.blames_peer) return &ending;
     // On Ctrl-C, ranks that outlive a peer by a moment complain of it.
     if (victim == nullptr && i < history.unprompted) victim = &ending;

@@ -11,11 +11,11 @@ constexpr size_t kLongestTestimony = 1 << 20;
 // More than a pipe holds, but bounded: a rank's orphan may go on writing for ever.
 constexpr int kReadsAfterExit = 64;
 
-Descriptor open_rank_log(const std::filesystem::path& folder, int rank) {
+Fd open_rank_log(const std::filesystem::path& folder, int rank) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   const auto path = folder / fmt::format("rank{}.log", rank);
-  Descriptor log(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0666));
+  Fd log(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (!log) {
     fail<InputError>("cannot write {}: {}. Choose another --log-dir.", path.string(),
                      error ? error.message() : "it cannot be opened for appending");
@@ -24,10 +24,9 @@ Descriptor open_rank_log(const std::filesystem::path& folder, int rank) {
 }
 
 // A copy that the next child inherits.
-Descriptor inheritable_copy(int descriptor) {
-  Descriptor copy(dup(descriptor));
+Fd inheritable_copy(int descriptor) {
+  Fd copy(dup(descriptor));
   LOCKSTEP_REQUIRE(copy, "the launcher has too many open files. Raise `ulimit -n`.");
-  fcntl(copy.get(), F_SETFD, 0);
   return copy;
 }
 
@@ -42,11 +41,10 @@ Worker::Worker(const Job& job, int local_rank, Console& console)
 
 // The rank's end; empty if it writes straight to our stream. Untagged, only standard error is read,
 // for its last lines, and not even that on a terminal, where the rank may draw a progress bar.
-Descriptor Worker::open_relay(Source source) {
+Fd Worker::open_relay(Source source) {
   const bool direct = source == kOut || (source == kErr && isatty(STDERR_FILENO) != 0);
-  if (direct && !job_.tag_output && !log_) return {};
+  if (direct && !job_.tag_output && !log_) return Fd();
   Pipe pipe = source == kChannel ? open_channel() : open_pipe();
-  never_block(pipe.reader);
   sources_[source] = std::move(pipe.reader);
   return std::move(pipe.writer);
 }
@@ -55,12 +53,12 @@ void Worker::start(Children& children, const std::string& program, Environment e
                    int listener, const sigset_t& default_signals) {
   // Outside the terminal's foreground group, reading from it would suspend the rank.
   const bool reads_input = local_rank_ == 0 && isatty(STDIN_FILENO) == 0;
-  const Descriptor in = reads_input ? Descriptor() : Descriptor(open("/dev/null", O_RDONLY));
-  const Descriptor out = open_relay(kOut);
-  const Descriptor err = open_relay(kErr);
-  const Descriptor channel = inheritable_copy(open_relay(kChannel).get());
+  const Fd in = reads_input ? Fd() : Fd(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  const Fd out = open_relay(kOut);
+  const Fd err = open_relay(kErr);
+  const Fd channel = inheritable_copy(open_relay(kChannel).get());
   environment[kChannelVariable] = channel_address(channel.get());
-  const Descriptor socket = listener < 0 ? Descriptor() : inheritable_copy(listener);
+  const Fd socket = listener < 0 ? Fd() : inheritable_copy(listener);
   if (socket) environment["LOCKSTEP_LISTEN_FD"] = std::to_string(socket.get());
 
   ending_.pid = children.spawn(program, job_.command, environment, {in.get(), out.get(), err.get()},
@@ -86,7 +84,7 @@ bool Worker::read_some(int source) {
   const ssize_t size = read(sources_[source].get(), buffer, sizeof buffer);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return false;
   const std::string_view bytes(buffer, std::max<ssize_t>(size, 0));
-  if (bytes.empty()) sources_[source] = {};
+  if (bytes.empty()) sources_[source] = Fd();
   if (source == kChannel) {
     if (received_.size() < kLongestTestimony) received_ += bytes;
   } else {
@@ -109,7 +107,7 @@ void Worker::log(std::string_view text) {
   if (write(log_.get(), text.data(), text.size()) == static_cast<ssize_t>(text.size())) return;
   console_.notice(fmt::format("cannot write the log of rank {} in {}; is the disk full?",
                               ending_.rank, job_.log_dir.string()));
-  log_ = {};
+  log_ = Fd();
 }
 
 std::optional<Ending> Worker::reap(Children& children) {

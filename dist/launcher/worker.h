@@ -38,7 +38,7 @@ class Worker {
  private:
   enum Source { kOut, kErr, kChannel, kSources };
 
-  Descriptor open_relay(Source source);
+  Fd open_relay(Source source);
   bool read_some(int source);
   void relay_line(int source, const std::string& line);
   void log(std::string_view text);
@@ -48,10 +48,10 @@ class Worker {
   int local_rank_;
   std::string tag_;
   bool running_ = false;
-  Descriptor sources_[kSources];
+  Fd sources_[kSources];
   LineSplitter splitters_[2];
   std::string received_;
-  Descriptor log_;
+  Fd log_;
   Ending ending_;
 };
 

@@ -44,14 +44,6 @@ Fd socket_for(const Address& address) {
   return configured_socket(socket(address.raw()->sa_family, SOCK_STREAM, 0));
 }
 
-Fd bound_socket(const Address& address) {
-  Fd socket = socket_for(address);
-  if (!socket) return socket;
-  set_socket_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-  if (address.raw()->sa_family == AF_INET6) set_socket_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  return bind(socket.get(), address.raw(), address.raw_size()) == 0 ? std::move(socket) : Fd();
-}
-
 Fd listening_socket(Fd socket) {
   return socket && listen(socket.get(), SOMAXCONN) == 0 ? std::move(socket) : Fd();
 }
@@ -160,6 +152,14 @@ std::vector<std::string> interface_hosts() {
   }
   freeifaddrs(interfaces);
   return hosts;
+}
+
+Fd bound_socket(const Address& address) {
+  Fd socket = socket_for(address);
+  if (!socket) return socket;
+  set_socket_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (address.raw()->sa_family == AF_INET6) set_socket_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  return bind(socket.get(), address.raw(), address.raw_size()) == 0 ? std::move(socket) : Fd();
 }
 
 Fd listen_on(const Address& address) { return listening_socket(bound_socket(address)); }

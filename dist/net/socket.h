@@ -64,6 +64,7 @@ class Address {
 std::vector<std::string> interface_hosts();
 
 // Each returns no socket on failure, with the cause in errno.
+Fd bound_socket(const Address& address);
 Fd listen_on(const Address& address);
 // A listening duplicate of a socket that is already bound.
 Fd listen_on_inherited(int socket);

@@ -142,7 +142,7 @@ FreePort::FreePort() : socket_(socket(AF_INET, SOCK_STREAM, 0)) {
   number_ = ntohs(address.sin_port);
 }
 
-FreePort::~FreePort() { close(socket_); }
+FreePort::~FreePort() { ::close(socket_); }
 
 void FreePort::listen() const { ::listen(socket_, 1); }
 

@@ -1,0 +1,136 @@
+// A program outside the checkout builds against Lockstep in each of the ways that docs promise.
+
+#include "tests/support/expect.h"
+#include "tests/support/process.h"
+
+namespace lockstep::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr double kBuildDeadline = 280;
+
+class Package : public testing::Test {
+ protected:
+  Package() { fs::copy(fs::path(LOCKSTEP_SOURCE_DIR) / "tests/package/consumer", project_); }
+
+  static testing::AssertionResult succeeds(const Args& command, const Env& env = {}) {
+    const Outcome outcome = run(command, env, kBuildDeadline);
+    if (outcome.code == 0 && (outcome.out + outcome.err).find("warning:") == std::string::npos) {
+      return testing::AssertionSuccess();
+    }
+    return testing::AssertionFailure() << command[0] << ": " << outcome;
+  }
+
+  // Installs to one place and moves the tree to another, so that a recorded path would show.
+  void install() {
+    ASSERT_TRUE(
+        succeeds({CMAKE_COMMAND, "--install", LOCKSTEP_BINARY_DIR, "--prefix", folder_ / "first"}));
+    fs::rename(folder_ / "first", prefix_);
+  }
+
+  fs::path pack(const std::string& generator, std::string_view ending) {
+    EXPECT_TRUE(succeeds({CPACK_COMMAND, "--config", LOCKSTEP_BINARY_DIR "/CPackConfig.cmake", "-G",
+                          generator, "-B", folder_ / "packed"}));
+    for (const auto& entry : fs::directory_iterator(folder_ / "packed")) {
+      if (entry.path().string().ends_with(ending)) return entry.path();
+    }
+    return {};
+  }
+
+  void build_and_train(const std::string& compiler, Args settings) {
+    const std::string build = folder_ / "build";
+    settings.insert(settings.begin(), {CMAKE_COMMAND, "-S", project_, "-B", build});
+    ASSERT_TRUE(succeeds(settings, {{"CXX", compiler}}));
+    ASSERT_TRUE(succeeds({CMAKE_COMMAND, "--build", build, "--parallel", "2"}));
+    fs::rename(build + "/my_trainer", folder_ / "my_trainer");
+    fs::remove_all(build);
+    expect_training();
+  }
+
+  void expect_training() {
+    const Outcome outcome = run({folder_ / "my_trainer"});
+    EXPECT_EQ(outcome.code, 0) << outcome;
+    // Guessing zero gives a loss of 0.11.
+    EXPECT_TRUE(contains(outcome.out, {"rank 0 of 2: loss 0.00", "rank 1 of 2: loss 0.00"}));
+  }
+
+  TempDir folder_;
+  fs::path project_ = folder_ / "project";
+  std::string prefix_ = folder_ / "prefix";
+};
+
+TEST_F(Package, FindPackageUsesAnInstalledPrefixThatHasMoved) {
+  ASSERT_NO_FATAL_FAILURE(install());
+  for (const auto& entry : fs::recursive_directory_iterator(prefix_)) {
+    EXPECT_NE(entry.path().filename(), "detail");
+    if (entry.path().extension() != ".cmake" && entry.path().extension() != ".pc") continue;
+    EXPECT_FALSE(contains(read_file(entry.path()), {LOCKSTEP_SOURCE_DIR})) << entry.path();
+  }
+  build_and_train(CXX_COMPILER, {"-DCMAKE_PREFIX_PATH=" + prefix_});
+}
+
+TEST_F(Package, ClangUsesTheTarball) {
+  if (!find_tool("clang++")) GTEST_SKIP() << "clang++ is not installed";
+  fs::create_directory(prefix_);
+  ASSERT_TRUE(
+      succeeds({"tar", "-xzf", pack("TGZ", ".tar.gz"), "-C", prefix_, "--strip-components=1"}));
+  build_and_train("clang++", {"-DCMAKE_PREFIX_PATH=" + prefix_});
+}
+
+TEST_F(Package, PkgConfigUsesTheDebianPackage) {
+  for (const char* tool : {"dpkg-shlibdeps", "file", "pkg-config"}) {
+    if (!find_tool(tool)) GTEST_SKIP() << tool << " is not installed";
+  }
+  const fs::path deb = pack("DEB", ".deb");
+  EXPECT_TRUE(contains(run({"dpkg-deb", "--field", deb}).out,
+                       {"Package: lockstep", "Version: " LOCKSTEP_VERSION, "libstdc++6"}));
+  ASSERT_TRUE(succeeds({"dpkg-deb", "--extract", deb, prefix_}));
+  const char* script =
+      R"sh(cd "$1" && flags=$(pkg-config --cflags --libs $(find . -name lockstep.pc)) &&
+                            "$2" -std=c++20 -Wall -Wextra project/main.cpp $flags -o my_trainer)sh";
+  ASSERT_TRUE(succeeds({"sh", "-c", script, "sh", folder_.path(), CXX_COMPILER}));
+  expect_training();
+}
+
+TEST_F(Package, InstalledProgramsNeedNeitherCheckoutNorBuild) {
+  if (!find_tool("unshare") || run({"unshare", "-m", "true"}).code != 0) {
+    GTEST_SKIP() << "the checkout cannot be hidden: mount namespaces cannot be made here";
+  }
+  ASSERT_NO_FATAL_FAILURE(install());
+  const char* script = R"(set -e; cd "$1"
+      mount -t tmpfs gone "$2"; mount -t tmpfs gone "$3"
+      prefix/bin/lockstep run --nproc 2 prefix/bin/toy_ddp
+      prefix/bin/lockstep train mlp --data synthetic --steps 2 --nproc 2 --out run)";
+  const Outcome outcome = run({"unshare", "-m", "sh", "-c", script, "sh", folder_.path(),
+                               LOCKSTEP_BINARY_DIR, LOCKSTEP_SOURCE_DIR});
+  EXPECT_EQ(outcome.code, 0) << outcome;
+  EXPECT_TRUE(contains(outcome.out, {"Training ToyModel on rank 1 of 2"}));
+  EXPECT_TRUE(exists(folder_ / "run/model.safetensors"));
+}
+
+// With clang++ if there is one, so that all of the library meets a second compiler. Unoptimized and
+// in unity batches, to take seconds rather than minutes.
+TEST_F(Package, FetchContentBuildsItFromAGitUrl) {
+  if (!find_tool("git")) GTEST_SKIP() << "git is not installed";
+  if (exists(fs::path(LOCKSTEP_BINARY_DIR) / "_deps")) {
+    GTEST_SKIP() << "this build downloaded libraries, and tests use no network";
+  }
+  const fs::path repository = folder_ / "lockstep";
+  fs::create_directory(repository);
+  for (const char* name :
+       {"CMakeLists.txt", "cmake", "kernels", "tensor", "autograd", "nn", "dist"}) {
+    fs::copy(fs::path(LOCKSTEP_SOURCE_DIR) / name, repository / name, fs::copy_options::recursive);
+  }
+  const char* script = R"(cd "$1" && git init -q -b main && git add . &&
+                          git -c user.name=test -c user.email=test@localhost commit -q -m all)";
+  ASSERT_TRUE(
+      succeeds({"sh", "-c", script, "sh", repository}, {{"GIT_CONFIG_GLOBAL", "/dev/null"}}));
+  build_and_train(find_tool("clang++").value_or(CXX_COMPILER),
+                  {"-DLOCKSTEP_URL=file://" + repository.string(), "-DCMAKE_BUILD_TYPE=None",
+                   "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=24",
+                   "-DLOCKSTEP_CUDA=OFF", "-DLOCKSTEP_WERROR=ON"});
+}
+
+}  // namespace
+}  // namespace lockstep::test

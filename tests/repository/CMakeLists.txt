@@ -1,0 +1,1 @@
+lockstep_test(repository_tests *.cpp)

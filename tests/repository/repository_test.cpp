@@ -1,0 +1,197 @@
+// Rules about the source tree itself: what may include what, and that the docs stay true.
+
+#include <algorithm>
+#include <set>
+#include <sstream>
+
+#include "tests/support/expect.h"
+#include "tests/support/files.h"
+
+namespace lockstep::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+const fs::path kRoot = LOCKSTEP_SOURCE_DIR;
+const std::vector<std::string> kLayers = {"kernels", "tensor", "autograd", "nn", "dist", "apps"};
+
+// Relative to the root.
+std::vector<fs::path> files_under(const std::string& folder, const std::set<fs::path>& extensions) {
+  std::vector<fs::path> files;
+  for (const auto& entry : fs::recursive_directory_iterator(kRoot / folder)) {
+    if (!extensions.contains(entry.path().extension())) continue;
+    files.push_back(entry.path().lexically_relative(kRoot));
+  }
+  return files;
+}
+
+std::vector<fs::path> sources_under(const std::string& folder) {
+  return files_under(folder, {".h", ".cpp", ".cu", ".cuh"});
+}
+
+std::vector<fs::path> all_pages() {
+  std::vector<fs::path> pages = files_under("docs", {".md"});
+  pages.emplace_back("README.md");
+  return pages;
+}
+
+std::vector<std::string> unindented_lines(const fs::path& file) {
+  std::vector<std::string> lines;
+  std::istringstream text(read_file(kRoot / file));
+  for (std::string line; std::getline(text >> std::ws, line);) lines.push_back(line);
+  return lines;
+}
+
+std::vector<std::string> includes_of(const fs::path& file) {
+  std::vector<std::string> names;
+  for (const std::string& line : unindented_lines(file)) {
+    if (!line.starts_with("#include")) continue;
+    const size_t start = line.find_first_of("<\"") + 1;
+    names.push_back(line.substr(start, line.find_first_of(">\"", start) - start));
+  }
+  return names;
+}
+
+// The place in kLayers of a path's first folder; kLayers.size() if it is none.
+size_t layer_of(const fs::path& path) {
+  return std::find(kLayers.begin(), kLayers.end(), path.begin()->string()) - kLayers.begin();
+}
+
+fs::path without_prefix(const std::string& include) {
+  return include.starts_with("lockstep/") ? include.substr(9) : include;
+}
+
+bool is_public_header(const fs::path& path) {
+  const fs::path folder = path.parent_path();
+  const bool top_of_layer = layer_of(path) + 1 < kLayers.size() && !folder.has_parent_path();
+  return path.extension() == ".h" && (top_of_layer || folder == "nn/data");
+}
+
+TEST(Layers, IncludeOnlyThoseBelowThem) {
+  for (size_t layer = 0; layer < kLayers.size(); ++layer) {
+    for (const fs::path& file : sources_under(kLayers[layer])) {
+      for (const std::string& name : includes_of(file)) {
+        const size_t used = layer_of(name == "lockstep/lockstep.h" ? "dist" : without_prefix(name));
+        EXPECT_FALSE(used > layer && used < kLayers.size()) << file << " includes " << name;
+        EXPECT_FALSE(name.starts_with("..") || name.starts_with("tests/")) << file << ": " << name;
+      }
+    }
+  }
+}
+
+TEST(Layers, PublicHeadersIncludeOnlyPublicAndStandardOnes) {
+  for (const std::string& layer : kLayers) {
+    for (const fs::path& file : sources_under(layer)) {
+      if (!is_public_header(file)) continue;
+      for (const std::string& name : includes_of(file)) {
+        const bool standard = name.find_first_of("./") == std::string::npos;
+        EXPECT_TRUE(standard || is_public_header(without_prefix(name))) << file << ": " << name;
+      }
+    }
+  }
+}
+
+TEST(Layers, AppsIncludeOnlyPublicHeaders) {
+  for (const fs::path& file : sources_under("apps")) {
+    for (const std::string& name : includes_of(file)) {
+      if (!name.starts_with("lockstep/") || name == "lockstep/lockstep.h") continue;
+      EXPECT_TRUE(is_public_header(without_prefix(name))) << file << " includes " << name;
+    }
+  }
+}
+
+TEST(Layers, TheUmbrellaReachesEveryPublicHeader) {
+  std::set<fs::path> reached;
+  for (std::vector<fs::path> next{"dist/lockstep.h"}; !next.empty();) {
+    const fs::path header = next.back();
+    next.pop_back();
+    if (!is_public_header(header) || !reached.insert(header).second) continue;
+    for (const std::string& name : includes_of(header)) next.push_back(without_prefix(name));
+  }
+  for (const std::string& layer : kLayers) {
+    for (const fs::path& file : sources_under(layer)) {
+      EXPECT_EQ(reached.contains(file), is_public_header(file)) << file;
+    }
+  }
+}
+
+struct Page {
+  std::vector<std::string> prose;
+  std::vector<std::string> cpp_blocks;
+};
+
+Page read_page(const fs::path& file) {
+  Page page;
+  std::string fence;
+  for (const std::string& line : unindented_lines(file)) {
+    if (line.starts_with("```")) {
+      fence = !fence.empty() ? "" : line == "```c++" ? "```cpp" : line;
+      if (fence == "```cpp") page.cpp_blocks.emplace_back("\n");
+    } else if (fence == "```cpp") {
+      page.cpp_blocks.back() += line + "\n";
+    } else if (fence.empty()) {
+      page.prose.push_back(line);
+    }
+  }
+  return page;
+}
+
+TEST(Docs, TakeTheirCodeFromTheSources) {
+  std::vector<std::string> folders = kLayers;
+  folders.emplace_back("tests");
+  std::string code = "\n";
+  for (const std::string& folder : folders) {
+    for (const fs::path& file : sources_under(folder)) {
+      for (const std::string& line : unindented_lines(file)) code += line + "\n";
+    }
+  }
+  for (const fs::path& page : all_pages()) {
+    for (const std::string& block : read_page(page).cpp_blocks) {
+      EXPECT_NE(code.find(block), std::string::npos) << page << " alone has this code:" << block;
+    }
+  }
+}
+
+// As GitHub spells them.
+std::set<std::string> anchors_of(const fs::path& page) {
+  std::set<std::string> anchors;
+  for (const std::string& line : read_page(page).prose) {
+    if (!line.starts_with('#')) continue;
+    std::string anchor;
+    for (const unsigned char c : line.substr(line.find(' ') + 1)) {
+      if (c == ' ' || c == '-') anchor += '-';
+      if (std::isalnum(c) != 0 || c == '_') anchor += static_cast<char>(std::tolower(c));
+    }
+    anchors.insert(anchor);
+  }
+  return anchors;
+}
+
+std::vector<std::string> relative_links_of(const fs::path& page) {
+  std::vector<std::string> links;
+  for (const std::string& line : read_page(page).prose) {
+    for (size_t at = line.find("]("); at != std::string::npos; at = line.find("](", at + 1)) {
+      const bool in_code = std::count(line.data(), line.data() + at, '`') % 2 == 1;
+      const std::string link = line.substr(at + 2, line.find(')', at) - at - 2);
+      if (!in_code && link.find("://") == std::string::npos) links.push_back(link);
+    }
+  }
+  return links;
+}
+
+TEST(Docs, LinkToFilesAndHeadingsThatExist) {
+  for (const fs::path& page : all_pages()) {
+    for (const std::string& link : relative_links_of(page)) {
+      const size_t hash = link.find('#');
+      const fs::path target = hash == 0 ? page : page.parent_path() / link.substr(0, hash);
+      if (!exists(kRoot / target)) {
+        ADD_FAILURE() << page << " links to " << link;
+      } else if (hash != std::string::npos && target.extension() == ".md") {
+        EXPECT_TRUE(anchors_of(target).contains(link.substr(hash + 1))) << page << ": " << link;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test
