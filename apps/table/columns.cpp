@@ -17,7 +17,7 @@ NumberReader::NumberReader(const Table& table, std::string_view decimal, std::ve
 std::vector<double> NumberReader::read(size_t index, const Column& column,
                                        std::string_view advice) {
   const auto kind = column.type == Column::Type::date ? Value::Kind::date : Value::Kind::number;
-  const std::optional<Convention> convention = convention_of(index, kind);
+  std::optional<Convention> convention = convention_of(index, kind);
   std::vector<double> values(table_.rows(), NAN);
   for (int64_t row = 0; row < table_.rows(); ++row) {
     const std::string_view cell = table_.cell(row, index);
@@ -29,6 +29,7 @@ std::vector<double> NumberReader::read(size_t index, const Column& column,
              column.unit.empty() ? "" : " with the unit " + shown(column.unit), shown(cell),
              advice);
 
+    if (!convention && value.is_ambiguous()) convention = convention_of_file(kind);
     // Where commas part the columns, 1.234 is as good as proof of a decimal point.
     const bool plain_point = kind == Value::Kind::number &&
                              (table_.separator() == ',' || table_.columns() == 1) &&
@@ -46,9 +47,7 @@ std::vector<double> NumberReader::read(size_t index, const Column& column,
 NumberReader::Proofs NumberReader::proofs_in(size_t index, Value::Kind kind) const {
   Proofs proofs;
   for (int64_t row = 0; row < table_.rows(); ++row) {
-    const std::string_view cell = table_.cell(row, index);
-    if (kind == Value::Kind::number && cell.find_first_not_of("-0123456789") == cell.npos) continue;
-    const Value value = read_value(cell);
+    const Value value = read_value(table_.cell(row, index));
     const std::optional<Convention> proof = value.proof();
     if (value.kind == kind && proof && !proofs[*proof]) proofs[*proof] = row;
   }
@@ -79,7 +78,7 @@ std::optional<Value::Convention> NumberReader::convention_of(size_t index, Value
            numbers ? "the decimal mark" : "whether the day or the month comes first");
   }
   if (first || second) return static_cast<Convention>(second.has_value());
-  return convention_of_file(kind);
+  return std::nullopt;
 }
 
 void NumberReader::refuse_ambiguous(int64_t row, size_t index, const Value& value) const {

@@ -131,6 +131,24 @@ Value read_number(std::string_view cell) {
   return value;
 }
 
+// The usual cell, such as -12.5, without the cost of the general case. Up to 15 digits and their
+// power of ten are exact in a double, so the quotient is what strtod gives.
+std::optional<Value> read_short_decimal(std::string_view cell) {
+  Scanner text{cell};
+  const bool negative = text.take("-");
+  const std::string_view whole = text.digits();
+  const bool has_point = text.take(".");
+  const std::string_view fraction = text.digits();
+  const bool may_be_thousands = fraction.size() == 3 && whole.size() <= 3;
+  if (!text.rest.empty() || whole.empty() || cell.size() > 15 || may_be_thousands) return {};
+  double digits = 0, scale = 1;
+  for (std::string_view part : {whole, fraction})
+    for (char digit : part) digits = digits * 10 + (digit - '0');
+  for (size_t i = 0; i < fraction.size(); ++i) scale *= 10;
+  const double value = negative ? 0 - digits / scale : digits / scale;
+  return Value{Value::Kind::number, {value, has_point ? std::nullopt : std::optional(value)}};
+}
+
 // ---- Dates
 
 // From 1, or -1. The text is in lower case.
@@ -204,14 +222,19 @@ std::array<std::optional<double>, 2> read_date(Scanner text) {
 Value read_value(std::string_view cell) {
   if (cell.empty()) return {Value::Kind::missing};
   if (cell.size() > kLongestValue) return {};
-  std::string text = plain_punctuation(cell);
-  if (Value number = read_number(text); number.kind == Value::Kind::number) return number;
+  if (const std::optional<Value> number = read_short_decimal(cell)) return *number;
+  const std::string text = plain_punctuation(cell);
+  std::string lower = text;
+  for (char& byte : lower) byte = byte >= 'A' && byte <= 'Z' ? static_cast<char>(byte + 32) : byte;
 
-  for (char& byte : text) byte = static_cast<char>(std::tolower(static_cast<uint8_t>(byte)));
-  for (std::string_view word : {"na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"})
-    if (text == word) return {Value::Kind::missing};
-  const auto days = read_date({text});
-  return days[0] || days[1] ? Value{Value::Kind::date, days} : Value{};
+  if (std::none_of(text.begin(), text.end(), is_decimal_digit)) {
+    constexpr std::string_view kMissing[] = {"na",   "n/a",  "#n/a", "<na>", "nan",
+                                             "null", "none", "?",    "-"};
+    const bool missing = std::count(std::begin(kMissing), std::end(kMissing), lower) > 0;
+    return {missing ? Value::Kind::missing : Value::Kind::text};
+  }
+  const auto days = read_date({lower});
+  return days[0] || days[1] ? Value{Value::Kind::date, days} : read_number(text);
 }
 
 }  // namespace lockstep::apps::table
