@@ -160,7 +160,7 @@ class VocabularyReader {
 
  private:
   std::string& token(const json& id) {
-    if (!id.is_number_unsigned() || id.get<uint64_t>() >= limit_) {
+    if (!id.is_number_integer() || id.get<uint64_t>() >= limit_) {
       refuse("the token id {} is outside the model's vocabulary of {}", show_setting(id), limit_);
     }
     const auto index = id.get<size_t>();
@@ -180,6 +180,10 @@ Tokenizer parse_tokenizer_json(const json& object, VocabularyReader reader) {
   require_setting(splitter, "type", {"ByteLevel"});
   require_setting(splitter, "add_prefix_space", {false});
   require_setting(splitter, "use_regex", {true});
+  const json& finisher = setting(object, "post_processor");
+  if (setting(finisher, "single").size() > 1 || finisher.contains("cls")) {
+    refuse("post_processor adds tokens around each text, which Lockstep does not support");
+  }
   const json& model = object.at("model");
   require_setting(model, "type", {"BPE"});
   require_setting(model, "dropout", {0});

@@ -22,9 +22,19 @@ GptSettings gpt_settings_from_flags(const TaskOptions& options) {
   return {.config = config, .tokenizer = Tokenizer()};
 }
 
+// Empty unless --init is a folder, or the model.safetensors of one: weights alone do not tell the
+// number of heads.
+fs::path gpt_folder_of(const fs::path& init) {
+  if (fs::is_directory(init)) return init;
+  const fs::path folder = init.has_parent_path() ? init.parent_path() : ".";
+  const bool described =
+      init.filename() == "model.safetensors" && fs::exists(folder / "config.json");
+  return described ? folder : fs::path();
+}
+
 // The folder decides the sizes. --context may still choose a shorter window to train on.
-GptSettings gpt_settings_from_folder(const TaskOptions& options) {
-  GptSettings settings = read_gpt_settings(options.init);
+GptSettings gpt_settings_from_folder(const fs::path& folder, const TaskOptions& options) {
+  GptSettings settings = read_gpt_settings(folder);
   const GptConfig& config = settings.config;
   const auto require = [&](const char* flag, std::optional<int64_t> asked, int64_t found) {
     if (asked.value_or(found) == found) return;
@@ -44,8 +54,9 @@ GptSettings gpt_settings_from_folder(const TaskOptions& options) {
 class GptTask : public Task {
  public:
   explicit GptTask(const TaskOptions& options) {
-    const bool fine_tunes = fs::is_directory(options.init);
-    settings_ = fine_tunes ? gpt_settings_from_folder(options) : gpt_settings_from_flags(options);
+    const fs::path folder = gpt_folder_of(options.init);
+    settings_ = folder.empty() ? gpt_settings_from_flags(options)
+                               : gpt_settings_from_folder(folder, options);
     GptConfig& config = settings_.config;
     config.dropout = options.dropout;
     check_gpt_sizes(config);
@@ -62,7 +73,7 @@ class GptTask : public Task {
               .bench_rows = 8,
               .exact_micro_batch = 8,
               .optimizer = "adamw",
-              .lr = fine_tunes ? kGptFineTuningRate : kGptRate};
+              .lr = fs::is_directory(options.init) ? kGptFineTuningRate : kGptRate};
     description = fmt::format(
         "gpt(vocabulary={}, context={}, window={}, width={}, heads={}, layers={}, dropout={})",
         config.vocabulary, config.context, window, config.width, config.heads, config.layers,

@@ -4,6 +4,7 @@
 
 #include "apps/cli/refuse.h"
 #include "apps/gpt/mapped_tokens.h"
+#include "lockstep/dist/settings.h"
 #include "lockstep/kernels/log.h"
 #include "lockstep/tensor/npy.h"
 
@@ -74,8 +75,9 @@ TokenSequence open_tokens(const std::string& source, const std::optional<Tokeniz
         "into its folder, or give a .npy file of tokens",
         source);
   }
-  if (text.starts_with("\x1F\x8B") || text.starts_with("\xFF\xFE") ||
-      text.starts_with("\xFE\xFF")) {
+  const bool is_encoded =
+      text.starts_with("\x1F\x8B") || text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF");
+  if (is_encoded && dist::read_settings().rank == 0) {
     log_notice(source +
                " looks like gzip or UTF-16, but gpt learns its bytes as they are. If that "
                "is not what you want, convert it to plain UTF-8 first");

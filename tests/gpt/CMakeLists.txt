@@ -1,0 +1,10 @@
+if(NOT LOCKSTEP_APPS)
+  return()
+endif()
+
+lockstep_test(gpt_test *_test.cpp)
+target_link_libraries(gpt_test PRIVATE app_commands lockstep)
+add_dependencies(gpt_test lockstep_command)
+
+add_executable(gpt_probe probe.cpp)
+target_link_libraries(gpt_probe PRIVATE app_commands lockstep)
