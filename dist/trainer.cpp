@@ -78,7 +78,7 @@ struct Trainer::State {
   const TrainerOptions options;
   const Metadata definition;
   std::optional<detail::StopSignals> signals = {};
-  std::optional<detail::Step> step = {};
+  std::optional<detail::TrainingStep> step = {};
   std::optional<detail::StepGraph> graph = {};
 
   detail::RunPosition position = {};

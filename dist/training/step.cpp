@@ -21,8 +21,8 @@ std::unique_ptr<GradientSum> make_gradient_sum(const nn::Module& model, const Pr
 
 }  // namespace
 
-Step::Step(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& group,
-           LossFunction loss, const TrainerOptions& options)
+TrainingStep::TrainingStep(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& group,
+                           LossFunction loss, const TrainerOptions& options)
     : optimizer_(optimizer),
       loss_(std::move(loss)),
       forward_([this](const nn::Batch& batch) { return forward(batch); }),
@@ -46,20 +46,20 @@ Step::Step(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& grou
   }
 }
 
-void Step::prepare(int64_t number, bool vote_to_stop) {
+void TrainingStep::prepare(int64_t number, bool vote_to_stop) {
   number_ = number;
   if (options_.schedule) optimizer_.set_lr_factor(options_.schedule(number));
   if (dropout_key_.defined()) raw::copy(dropout_key_, nn::RandomScope::key(options_.seed, number));
   sum_->set_vote(vote_to_stop ? 1 : 0);
 }
 
-void Step::run(std::span<const nn::Batch> share) {
+void TrainingStep::run(std::span<const nn::Batch> share) {
   sum_->sum(share, forward_);
   work_out_scale();
   optimizer_.step(scale_);
 }
 
-Loss Step::forward(const nn::Batch& batch) const {
+Loss TrainingStep::forward(const nn::Batch& batch) const {
   const activity::PhaseScope phase(activity::Phase::forward);
   const Autocast precision(options_.precision);
   const nn::RandomScope random =
@@ -71,7 +71,7 @@ Loss Step::forward(const nn::Batch& batch) const {
 // One factor divides by the weight and clips. It comes out infinite or NaN, which the optimizer
 // takes as "change nothing", if the weight is 0 or if anything was not finite. Every rank works it
 // out from the same bits, so all decide alike.
-void Step::work_out_scale() const {
+void TrainingStep::work_out_scale() const {
   using namespace kernels::op;
   const GradientBuffer& total = sum_->total();
   const Scalar scale = result(kScale), squared_norm = result(kSquaredNorm);
@@ -93,7 +93,7 @@ void Step::work_out_scale() const {
 }
 
 // scale *= min(1, clip / (norm + 1e-6)), as in clip_grad_norm_.
-void Step::clip_scale() const {
+void TrainingStep::clip_scale() const {
   using namespace kernels::op;
   const Scalar scale = result(kScale), norm = result(kTemporary), factor = result(kVerdict);
   kernels::run(device_, &kernels::Table::unary, kernels::UnaryOps::id<Sqrt>, 0, 1,
@@ -107,7 +107,7 @@ void Step::clip_scale() const {
   scale.apply<Mul>(factor);
 }
 
-bool Step::note() {
+bool TrainingStep::note() {
   const auto& [results, summary] = journal_rows_[waiting_.size()];
   raw::copy(results, noted_results_);
   raw::copy(summary, sum_->total().summary());
@@ -115,7 +115,7 @@ bool Step::note() {
   return waiting_.size() == journal_rows_.size();
 }
 
-void Step::collect(const std::function<void(const Outcome&)>& receive) {
+void TrainingStep::collect(const std::function<void(const Outcome&)>& receive) {
   if (waiting_.empty()) return;
   kernels::backend(device_).runtime.download(host_journal_.data(), journal_.raw_data(),
                                              journal_.nbytes());
@@ -127,7 +127,7 @@ void Step::collect(const std::function<void(const Outcome&)>& receive) {
     receive(read(&host_journal_[i * width], collected_[i]));
 }
 
-Outcome Step::read(const float* row, StepReport report) const {
+Outcome TrainingStep::read(const float* row, StepReport report) const {
   const float* summary = row + kNotedResults;
   report.weight = summary[GradientBuffer::kWeight];
   report.loss = report.weight > 0 ? summary[GradientBuffer::kLoss] / report.weight : NAN;

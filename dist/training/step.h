@@ -15,10 +15,10 @@ struct Outcome {
 // One training step, in parts. Whatever changes from step to step reaches the device in prepare,
 // and the results stay there until collect. So run only queues work, and can be recorded once and
 // replayed.
-class Step {
+class TrainingStep {
  public:
-  Step(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& group, LossFunction loss,
-       const TrainerOptions& options);
+  TrainingStep(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& group,
+               LossFunction loss, const TrainerOptions& options);
 
   // `number` counts from 0.
   void prepare(int64_t number, bool vote_to_stop);

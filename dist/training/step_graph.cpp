@@ -17,7 +17,7 @@ void describe_form(std::span<const nn::Batch> share, std::vector<int64_t>& form)
 
 }  // namespace
 
-StepGraph::StepGraph(Step& step, const nn::Module& model, const ProcessGroup& group)
+StepGraph::StepGraph(TrainingStep& step, const nn::Module& model, const ProcessGroup& group)
     : step_(step),
       model_(model),
       group_(group),

@@ -14,7 +14,7 @@ namespace lockstep::dist::detail {
 class StepGraph {
  public:
   // Throws InputError if steps cannot be recorded in this group.
-  StepGraph(Step& step, const nn::Module& model, const ProcessGroup& group);
+  StepGraph(TrainingStep& step, const nn::Module& model, const ProcessGroup& group);
 
   // Collective. The batches may be on the CPU.
   void run(std::span<const nn::Batch> share);
@@ -30,7 +30,7 @@ class StepGraph {
   void record(std::span<const nn::Batch> share);
   void replay(std::span<const nn::Batch> share);
 
-  Step& step_;
+  TrainingStep& step_;
   const nn::Module& model_;
   const ProcessGroup group_;
   const std::vector<Tensor> parameters_;

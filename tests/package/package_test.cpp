@@ -110,7 +110,7 @@ TEST_F(Package, InstalledProgramsNeedNeitherCheckoutNorBuild) {
 }
 
 // With clang++ if there is one, so that all of the library meets a second compiler. Unoptimized and
-// in unity batches, to take seconds rather than minutes.
+// as one unit, to take seconds rather than minutes.
 TEST_F(Package, FetchContentBuildsItFromAGitUrl) {
   if (!find_tool("git")) GTEST_SKIP() << "git is not installed";
   if (exists(fs::path(LOCKSTEP_BINARY_DIR) / "_deps")) {
@@ -128,7 +128,7 @@ TEST_F(Package, FetchContentBuildsItFromAGitUrl) {
       succeeds({"sh", "-c", script, "sh", repository}, {{"GIT_CONFIG_GLOBAL", "/dev/null"}}));
   build_and_train(find_tool("clang++").value_or(CXX_COMPILER),
                   {"-DLOCKSTEP_URL=file://" + repository.string(), "-DCMAKE_BUILD_TYPE=None",
-                   "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=24",
+                   "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
                    "-DLOCKSTEP_CUDA=OFF", "-DLOCKSTEP_WERROR=ON"});
 }
 
