@@ -42,14 +42,17 @@ static void train(int64_t steps, uint64_t seed, std::optional<int64_t> batch) {
   std::string line = fmt::format("rank {} on {}: {} rows", rank, info.ranks[rank].device, rows);
   if (rows > 0) line += fmt::format(", loss {:.6f}", loss.item());
   if (group.device() == Device::cuda) {
-    line += fmt::format("; contexts on GPU {} ({} MiB), tensors of {} KiB",
+    const MemoryStats memory = memory_stats(Device::cuda);
+    line += fmt::format("; contexts on GPU {}; context {} MiB, cache {} KiB, tensors {} KiB",
                         fmt::join(gpu::devices_with_context(), ", "), gpu::context_bytes() >> 20,
-                        memory_stats(Device::cuda).peak_tensor_bytes >> 10);
+                        memory.cached_bytes >> 10, memory.tensor_bytes >> 10);
   }
   const std::vector<std::string> lines = group.all_gather_text(line);
   if (rank != 0) return;
-  fmt::print("{}\nBack end: {}. The reduction ran on {}.\nThe replicas are identical.\n",
-             fmt::join(lines, "\n"), to_string(info.backend), info.reduces_on);
+  fmt::print("{}\nDevice: {}, as {}.\n", fmt::join(lines, "\n"), to_string(info.device),
+             info.device_reason);
+  fmt::print("Back end: {}. The reduction ran on {}.\nThe replicas are identical.\n",
+             to_string(info.backend), info.reduces_on);
 }
 
 int main(int argc, char** argv) {

@@ -10,6 +10,7 @@
 #include "apps/train/run_folder.h"
 #include "apps/train/setup.h"
 #include "lockstep/dist/launch.h"
+#include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/log.h"
 
 namespace lockstep::apps {
@@ -139,6 +140,11 @@ void TrainingRun::introduce() const {
                          group_.world_size(), group_.world_size() == 1 ? "" : "s",
                          to_string(group_.device()), to_string(group_.info().backend),
                          flags_.exact ? ", in exact mode" : ""));
+  // Where there is a driver, rank setup has said so already.
+  if (!group_.info().settings.device && gpu::survey().built_with_cuda &&
+      gpu::survey().driver_version.empty()) {
+    log_notice("On the CPU, as " + group_.info().device_reason);
+  }
 }
 
 // Evaluates before it saves, so that a checkpoint never precedes its step's line of metrics.

@@ -214,7 +214,8 @@ void Reducer::launch_ready_buckets() {
 }
 
 void Reducer::between_ops() {
-  if (ranks_ == 1 || !pass_->reduces || device_ != Device::cpu) return;
+  if (ranks_ == 1 || !pass_->reduces) return;
+  if (device_ != Device::cpu) return group_.progress();  // The stream's wait comes at the end.
   while (finished_ < launched_ && buckets_[finished_].work.test()) spans_[finished_++].reset();
 }
 

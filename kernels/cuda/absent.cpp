@@ -7,7 +7,7 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kNoCudaSupport =
-    "this build has no CUDA support: use the CPU, or install the CUDA Toolkit and build again";
+    "this build has no CUDA support (for a GPU, install the CUDA Toolkit and build again)";
 
 }  // namespace
 

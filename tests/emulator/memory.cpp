@@ -15,6 +15,7 @@ namespace {
 
 constexpr size_t kArenaBytes = size_t{64} << 30;
 constexpr size_t kContextBytes = size_t{16} << 20;
+constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr size_t kGuardBytes = 256;
 constexpr int kUnwritten = 0xFF;
 
@@ -23,11 +24,19 @@ struct Allocation {
   bool pinned;
 };
 
+// In huge pages, if there are any: changing the protection takes time for each page.
+std::byte* map_arena() {
+  void* start =
+      mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) die("no addresses for device memory");
+  madvise(start, kArenaBytes, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(start) + -reinterpret_cast<uintptr_t>(start) % kHugePageBytes;
+}
+
 struct Memory {
   std::mutex mutex;  // For `allocations`, which calls read before they take the emulator's lock.
   std::map<const std::byte*, Allocation, std::greater<>> allocations;
-  std::byte* arena = static_cast<std::byte*>(
-      mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  std::byte* arena = map_arena();
   size_t arena_used = 0, in_use = kContextBytes;
   int accessors = 0;
 };
@@ -38,7 +47,8 @@ Memory& memory() {
 }
 
 void protect_arena(int protection) {
-  if (mprotect(memory().arena, memory().arena_used, protection) != 0) die("mprotect failed");
+  const size_t pages = memory().arena_used / kHugePageBytes + 1;
+  if (mprotect(memory().arena, pages * kHugePageBytes, protection) != 0) die("mprotect failed");
 }
 
 void check_guards() {

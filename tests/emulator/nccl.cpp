@@ -83,7 +83,8 @@ class NcclRun {
 
  private:
   void begin() {
-    if (has_fault("nccl_breaks") && state_->rank == 1 && ++state_->operations == 5) {
+    if ((has_fault("nccl_breaks") || has_fault("nccl_hangs")) && state_->rank == 1 &&
+        ++state_->operations == 5) {
       state_->broken = true;
     }
     for (auto& [peer, parts] : operation_.sends) {
@@ -303,7 +304,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
   emulator::NcclState& state = *comm->state;
   *status = state.in_progress ? state.in_progress() : ncclSuccess;
   if (*status != ncclInProgress) state.in_progress = nullptr;
-  if (state.broken) *status = ncclRemoteError;
+  if (state.broken && emulator::has_fault("nccl_breaks")) *status = ncclRemoteError;
   return ncclSuccess;
 }
 

@@ -21,7 +21,9 @@ TempDir::~TempDir() {
 }
 
 std::filesystem::path fixture(std::string_view name) {
-  return std::filesystem::path(LOCKSTEP_SOURCE_DIR) / "tests" / "fixtures" / name;
+  const char* moved = std::getenv("LOCKSTEP_TEST_SOURCE");  // For binaries built elsewhere.
+  return std::filesystem::path(moved != nullptr ? moved : LOCKSTEP_SOURCE_DIR) / "tests" /
+         "fixtures" / name;
 }
 
 std::string read_file(const std::filesystem::path& path) {

@@ -46,7 +46,8 @@ std::vector<char*> null_terminated(const Args& strings) {
 }  // namespace
 
 std::string program(std::string_view name) {
-  const std::filesystem::path build = LOCKSTEP_BINARY_DIR;
+  const char* moved = std::getenv("LOCKSTEP_TEST_BUILD");  // For binaries built elsewhere.
+  const std::filesystem::path build = moved != nullptr ? moved : LOCKSTEP_BINARY_DIR;
   const auto shipped = build / "bin" / name;
   return exists(shipped) ? shipped : build / "tests" / "bin" / name;
 }

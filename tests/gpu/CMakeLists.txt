@@ -1,0 +1,35 @@
+# Each program here is built twice: with the real library, and as NAME_emulated.
+function(lockstep_gpu_program name)
+  add_library(${name}_code OBJECT ${ARGN})
+  target_link_libraries(${name}_code PUBLIC test_support)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE ${name}_code lockstep)
+  if(TARGET lockstep_emulated)
+    add_executable(${name}_emulated)
+    target_link_libraries(${name}_emulated PRIVATE ${name}_code lockstep_emulated)
+  endif()
+endfunction()
+
+# One process: the op table, and what only a GPU has.
+lockstep_gpu_program(gpu_ops_test ops_test.cpp)
+target_link_libraries(gpu_ops_test PRIVATE op_table)
+add_test(NAME GpuOps.real COMMAND gpu_ops_test)
+set_tests_properties(GpuOps.real PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600 LABELS gpu_test)
+if(TARGET lockstep_emulated)
+  target_link_libraries(gpu_ops_test_emulated PRIVATE op_table)
+  target_sources(gpu_ops_test_emulated PRIVATE emulator_test.cpp)
+  target_include_directories(gpu_ops_test_emulated PRIVATE ../emulator/include)
+  foreach(order forward reverse)
+    add_test(NAME GpuOps.emulated_${order} COMMAND gpu_ops_test_emulated)
+    set_tests_properties(GpuOps.emulated_${order} PROPERTIES TIMEOUT 600 LABELS gpu_test
+                         ENVIRONMENT "EMULATOR_ORDER=${order};CUDA_VISIBLE_DEVICES=1")
+  endforeach()
+endif()
+
+# Ranks as real processes.
+lockstep_gpu_program(gpu_rank rank.cpp)
+lockstep_test(gpu_test machine.cpp placement_test.cpp training_test.cpp)
+add_dependencies(gpu_test gpu_rank toy_ddp lockstep_command)
+if(TARGET lockstep_emulated)
+  add_dependencies(gpu_test gpu_rank_emulated toy_ddp_emulated lockstep_emulated_command)
+endif()
