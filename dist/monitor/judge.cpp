@@ -102,7 +102,7 @@ std::string Judge::table(double now) const {
   for (const Rank& rank : ranks_) {
     auto& cells = rows.emplace_back(status_cells(rank.status));
     if (rank.has_left) cells.emplace_back("has left");
-    if (seems_silent(rank, now)) cells.emplace_back("<- silent");
+    if (seems_silent(rank, now)) cells.emplace_back("<- silent since this report");
   }
   return rank_table(rows);
 }

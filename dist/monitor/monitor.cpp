@@ -128,7 +128,7 @@ void Monitor::serve_once() {
   }
   for (Gate::Visitor& visitor : meeting_.gate.admit(poller_)) receive_visitor(visitor, now);
   if (const auto report = health_.take_report()) forward_report(*report, now);
-  if (now >= next_heartbeat_) send_heartbeats(now);
+  if (now >= next_heartbeat_ && !health_.failed()) send_heartbeats(now);
 }
 
 void Monitor::send_heartbeats(double now) {

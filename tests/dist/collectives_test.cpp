@@ -42,6 +42,18 @@ TEST_P(OverTransport, EveryCollectiveIsRight) {
   }
 }
 
+TEST_P(OverTransport, TheManualsExampleIsRight) {
+  EXPECT_TRUE(all_succeeded(Ranks(3, scenario({"tour"}), env()).wait(), {"12 and 2"}));
+}
+
+TEST_P(OverTransport, TheBenchmarkPrintsALinePerSize) {
+  const Args bench{program("lockstep"), "bench", "allreduce", "--seconds", "0", "--bytes"};
+  EXPECT_TRUE(
+      succeeded(run(bench + Args{"0,4096"}, env()),
+                {"\"ranks\": 2, \"bytes\": 0,", "\"bytes\": 4096, \"median_ms\"", GetParam()}));
+  EXPECT_TRUE(failed(run(bench + Args{"6"}, env()), {"6 bytes"}, 2));
+}
+
 TEST_P(OverTransport, AllReduceGivesEveryRankTheSameBits) {
   for (int ranks = 1; ranks <= 8; ++ranks) {
     const auto outcomes = Ranks(ranks, scenario({"sizes"}), env()).wait();

@@ -39,6 +39,21 @@ void hello(const Words&) {
                   to_string(info.backend), num_threads(), cpu_variant(), hash));
 }
 
+// The example in docs/distributed.md.
+void tour(const Words&) {
+  const dist::ProcessGroup group = dist::init_process_group();
+
+  const Tensor total = full({3}, group.rank() + 1);
+  group.all_reduce(total);  // 1 + 2 + ... + world size, on every rank.
+
+  const Tensor largest = full({3}, group.rank());
+  const dist::Work work = group.all_reduce_async(largest, dist::ReduceOp::max);
+  total.mul_(2);  // Other work, while that is under way.
+  work.wait();
+
+  say(fmt::format("{} and {}", total[0].item<int>(), largest[0].item<int>()));
+}
+
 void everything(const Words&) {
   const auto group = init_process_group();
   check_every_collective(group);
@@ -166,9 +181,9 @@ void model(const Words& words) {
 }
 
 const std::map<std::string, void (*)(const Words&)> kScenarios = {
-    {"hello", hello}, {"everything", everything}, {"sizes", sizes}, {"loop", loop},
-    {"slow", slow},   {"differ", differ},         {"leave", leave}, {"regroup", regroup},
-    {"model", model}, {"background", background}};
+    {"hello", hello},     {"tour", tour},   {"everything", everything}, {"sizes", sizes},
+    {"loop", loop},       {"slow", slow},   {"differ", differ},         {"leave", leave},
+    {"regroup", regroup}, {"model", model}, {"background", background}};
 
 }  // namespace
 }  // namespace lockstep::test
