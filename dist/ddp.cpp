@@ -14,6 +14,11 @@ Replica::~Replica() = default;
 
 void Replica::begin_forward() { reducer_->note_forward(); }
 
+Tensor Replica::end_forward(Tensor output) {
+  reducer_->note_output(output);
+  return output;
+}
+
 Tensor Replica::admit(const Tensor& input) {
   if (!input.defined()) return input;
   if (input.dim() > 0) reducer_->note_rows(input.size(0));

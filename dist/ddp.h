@@ -58,6 +58,7 @@ class Replica {
   Tensor admit(const Tensor& input);
   nn::Batch admit(const nn::Batch& batch);
   void begin_forward();
+  Tensor end_forward(Tensor output);
 
  private:
   nn::Module& model_;
@@ -87,7 +88,12 @@ class DistributedDataParallel : public Replica {
     // Braces make the arguments arrive in order: the first tensor tells the rows.
     std::tuple<decltype(pass(std::forward<Args>(args)))...> passed{
         pass(std::forward<Args>(args))...};
-    return std::apply(module, std::move(passed));
+    const auto forward = [&] { return std::apply(module, std::move(passed)); };
+    if constexpr (std::is_same_v<decltype(forward()), Tensor>) {
+      return end_forward(forward());
+    } else {
+      return forward();
+    }
   }
 
   Model& module;

@@ -91,6 +91,14 @@ NamedTensors Module::distinct(int kinds) const {
 
 NamedTensors Module::named_parameters() const { return distinct(kParameters); }
 NamedTensors Module::named_buffers() const { return distinct(kBuffers); }
+std::vector<Module*> Module::modules() {
+  std::vector<Module*> found{this};
+  for (size_t i = 0; i < found.size(); ++i) {
+    for (const auto& child : found[i]->children_) found.push_back(child.get());
+  }
+  return found;
+}
+
 NamedTensors Module::state_dict() const { return distinct(kParameters | kBuffers); }
 
 std::vector<Tensor> Module::parameters() const {

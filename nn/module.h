@@ -39,6 +39,8 @@ class Module {
   std::vector<Tensor> parameters() const;
   NamedTensors named_parameters() const;
   NamedTensors named_buffers() const;
+  // This module and all within it, each before its children.
+  std::vector<Module*> modules();
   // The live parameters and buffers, not copies.
   NamedTensors state_dict() const;
   // Copies the values in. PyTorch's "module." prefix is accepted. Missing, extra and misshapen

@@ -33,7 +33,7 @@ const char* file_of_a_run(const fs::path& folder) {
 // The ranks of a run that was just killed may take a moment to go. A file system that has no locks
 // gives no protection.
 bool lock_out_other_runs(FILE* file) {
-  for (int attempt = 0; attempt < 100; ++attempt) {
+  for (int attempt = 0; attempt < 40; ++attempt) {
     if (flock(fileno(file), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
     std::this_thread::sleep_for(50ms);
   }

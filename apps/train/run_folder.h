@@ -44,11 +44,11 @@ class RunFolder {
   std::optional<double> continue_after(int64_t step);
 
   void log(const dist::StepReport& report, const std::optional<Score>& score);
+  void flush();
   // Onto the disk, so that no checkpoint is ever ahead of the metrics.
   void sync();
 
  private:
-  void flush();
   [[noreturn]] void refuse_write() const;
 
   std::filesystem::path path_;

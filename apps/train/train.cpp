@@ -166,6 +166,7 @@ bool TrainingRun::train() {
 }
 
 void TrainingRun::evaluate() {
+  if (folder_) folder_->flush();
   dist::Totals totals = trainer_->evaluate(*test_loader_, [this](const nn::Batch& batch) {
     dist::Totals sums = task_->measure(batch);
     sums["samples"] = static_cast<double>(batch.rows);

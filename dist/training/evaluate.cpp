@@ -44,18 +44,21 @@ void add_terms(Totals& totals, const std::vector<std::string>& messages) {
   for (const auto& [term, name] : terms) totals[name] += term.value;
 }
 
+// Gives each module its own mode back, since a part of the model may train in eval mode.
 class EvalMode {
  public:
-  explicit EvalMode(nn::Module& model) : model_(model), was_training_(model.is_training()) {
+  explicit EvalMode(nn::Module& model) {
+    for (nn::Module* module : model.modules()) modes_.emplace_back(module, module->is_training());
     model.eval();
   }
-  ~EvalMode() { model_.train(was_training_); }
+  ~EvalMode() {
+    for (const auto& [module, was_training] : modes_) module->train(was_training);
+  }
   EvalMode(const EvalMode&) = delete;
   EvalMode& operator=(const EvalMode&) = delete;
 
  private:
-  nn::Module& model_;
-  bool was_training_;
+  std::vector<std::pair<nn::Module*, bool>> modes_;
 };
 
 }  // namespace

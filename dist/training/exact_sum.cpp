@@ -36,6 +36,12 @@ void ExactSum::sum(std::span<const nn::Batch> share, const LossFunction& forward
   total().clear_summary();
   for (const nn::Batch& batch : share) {
     if (batch.rows == 0) continue;
+    LOCKSTEP_REQUIRE(
+        batch.first_row % micro_batch_ == 0 &&
+            batch.rows == std::min(micro_batch_, global_rows - batch.first_row),
+        "exact mode needs micro-batches of {} rows, but got {} from row {} of {}. Take "
+        "them from the Trainer's loader, and leave its shard as it is.",
+        micro_batch_, batch.rows, batch.first_row, global_rows);
     compute_leaf(buffer(tree.subtrees().size()), forward(batch));
     const int64_t leaf = batch.first_row / micro_batch_;
     tree.push({leaf, leaf + 1}, [&](size_t i) { add_into(summed_part(i), summed_part(i + 1)); });

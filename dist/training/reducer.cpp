@@ -77,11 +77,23 @@ void Reducer::follow() {
 void Reducer::note_forward() {
   if (!is_grad_enabled()) return;
   follow_model();
-  if (forward_passes_++ == 0) forward_rows_.reset();
+  forget_dropped_forwards();
+  forwards_.emplace_back();
 }
 
 void Reducer::note_rows(int64_t rows) {
-  if (is_grad_enabled() && !forward_rows_) forward_rows_ = rows;
+  if (is_grad_enabled() && !forwards_.back().rows) forwards_.back().rows = rows;
+}
+
+void Reducer::note_output(const Tensor& output) {
+  if (forwards_.empty() || !is_grad_enabled() || lockstep::detail::node_of(output) == nullptr)
+    return;
+  forwards_.back().output = output.state().node;
+}
+
+void Reducer::forget_dropped_forwards() {
+  std::erase_if(forwards_,
+                [](const Forward& forward) { return forward.output && forward.output->expired(); });
 }
 
 void Reducer::run_pass(const Tensor& mean_loss, const Pass& pass) {
@@ -98,22 +110,23 @@ void Reducer::run_pass(const Tensor& mean_loss, const Pass& pass) {
   }
 }
 
-double Reducer::weight_of_plain_pass() const {
+double Reducer::weight_of_plain_pass() {
+  forget_dropped_forwards();
   constexpr const char* kAdvice =
       "Call ddp.backward(mean_loss, weight), where the weight is the number of rows or tokens "
       "that the loss is the mean of.";
   LOCKSTEP_REQUIRE(syncs && weight_ == 0,
                    "loss.backward() cannot know how much each of several micro-batches counts. {}",
                    kAdvice);
-  LOCKSTEP_REQUIRE(forward_passes_ == 1,
+  LOCKSTEP_REQUIRE(forwards_.size() == 1,
                    "loss.backward() counts for the rows of one forward pass, but the wrapper has "
                    "seen {} outside NoGrad since the last backward pass. {}",
-                   forward_passes_, kAdvice);
-  LOCKSTEP_REQUIRE(forward_rows_.has_value(),
+                   forwards_.size(), kAdvice);
+  LOCKSTEP_REQUIRE(forwards_[0].rows.has_value(),
                    "loss.backward() counts for the rows of the forward pass, but that was given no "
                    "tensor or batch to tell them from. {}",
                    kAdvice);
-  return static_cast<double>(*forward_rows_);
+  return static_cast<double>(*forwards_[0].rows);
 }
 
 // A weighted sum cannot be added to a finished mean. And zero_grad discards an unfinished sum.
@@ -231,7 +244,7 @@ void Reducer::wait_for_buckets() {
 void Reducer::pass_ended() {
   const Pass pass = *pass_;
   pass_.reset();
-  forward_passes_ = 0;
+  forwards_.clear();
   holds_gradients_ =
       std::any_of(parameters_.begin(), parameters_.end(),
                   [](const Trainable& parameter) { return parameter.node->has_grad; });
@@ -261,7 +274,7 @@ void Reducer::pass_abandoned() noexcept {
     finished_ = launched_;
   }
   pass_.reset();
-  forward_passes_ = 0;
+  forwards_.clear();
   forget_gradients();
 }
 

@@ -27,6 +27,7 @@ class Reducer final : public GradientSum, private lockstep::detail::PassListener
   void note_forward();
   // The first call after note_forward tells what a plain loss.backward() weighs.
   void note_rows(int64_t rows);
+  void note_output(const Tensor& output);
   void forget_gradients();
   bool syncs = true;  // False within no_sync.
 
@@ -36,6 +37,10 @@ class Reducer final : public GradientSum, private lockstep::detail::PassListener
     int64_t gradient_count;  // The rest of the last bucket is flags and the summary.
     int parameters, waiting = 0;
     Work work = {};
+  };
+  struct Forward {
+    std::optional<int64_t> rows;
+    std::optional<std::weak_ptr<Node>> output;  // Once it is gone, no loss can depend on it.
   };
   struct Pass {
     double weight = 0;
@@ -53,7 +58,8 @@ class Reducer final : public GradientSum, private lockstep::detail::PassListener
 
   void follow_model();
   void run_pass(const Tensor& mean_loss, const Pass& pass);
-  double weight_of_plain_pass() const;
+  void forget_dropped_forwards();
+  double weight_of_plain_pass();
   void check_earlier_gradients();
   float choose_seed(std::span<Node* const> leaves);
   void seal(size_t parameter);
@@ -71,8 +77,7 @@ class Reducer final : public GradientSum, private lockstep::detail::PassListener
   double weight_ = 0;                                  // Of all passes since the last reduction.
   bool holds_gradients_ = false, holds_mean_ = false;  // As the last pass left them.
   int64_t reductions_ = 0;
-  int forward_passes_ = 0;
-  std::optional<int64_t> forward_rows_;
+  std::vector<Forward> forwards_;  // Since the last backward pass.
 };
 
 }  // namespace lockstep::dist::detail

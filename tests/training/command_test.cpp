@@ -189,6 +189,43 @@ TEST(TrainCommand, ARankThatDiesEndsTheJob) {
   }
 }
 
+TEST(TrainCommand, TheLauncherCarriesARunThroughAKilledRank) {
+  const TempDir folder;
+  // Each rank leaves its process id behind, and then becomes the trainer.
+  Args command{program("lockstep"),
+               "run",
+               "--nproc",
+               "2",
+               "--max-restarts",
+               "1",
+               "--",
+               "sh",
+               "-c",
+               R"(echo $$ > "$0/pid$RANK" && exec "$@")",
+               folder.path()};
+  for (const std::string& word :
+       train_command(std::string(kEndlessToy) + "--checkpoint-every 20 --resume", folder / "run")) {
+    command.push_back(word);
+  }
+  Process job(command);
+  ASSERT_TRUE(eventually([&] { return exists(folder / "run/checkpoint.safetensors"); }));
+  ASSERT_EQ(kill(std::stoi(read_file(folder / "pid1")), SIGKILL), 0);
+  ASSERT_TRUE(job.wait_for_output("Resuming after step")) << job.err();
+  job.signal(SIGTERM);
+  EXPECT_EQ(job.wait().code, 128 + SIGTERM) << job.err();
+  EXPECT_EQ(load_safetensors(folder / "run/checkpoint.safetensors").metadata.at("step"),
+            std::to_string(lines_in(folder / "run/metrics.jsonl")));
+}
+
+TEST(TrainCommand, TwoRunsCannotShareAFolder) {
+  const TempDir folder;
+  Process first(train_command(kEndlessToy, folder.path()));
+  ASSERT_TRUE(first.wait_for_output("Training toy"));
+  first.signal(SIGSTOP);
+  EXPECT_TRUE(refused(train_command("toy --data synthetic --overwrite", folder.path()),
+                      {"another run is writing"}));
+}
+
 TEST(BenchStep, ASteadyStepTakesNoMemoryFromTheSystem) {
   for (const char* mode : {"--micro-batch=20", "--exact"}) {
     const Outcome outcome = run({program("lockstep"), "bench", "step", "toy", "--nproc", "2",

@@ -193,6 +193,7 @@ TEST(Ddp, RankZeroMayEvaluateAlone) {
     dist::DistributedDataParallel ddp(model, group);
     const nn::Batch all = net_rows(5), own = share_of(all, group);
     if (group.rank() == 0) {
+      EXPECT_TRUE(close(ddp(all["x"]), reference(all["x"])));  // Its graph is dropped unused.
       const NoGrad no_grad;
       EXPECT_TRUE(close(ddp(all["x"]), reference(all["x"])));
     }

@@ -36,6 +36,23 @@ std::shared_ptr<const nn::Dataset> as_dataset(const nn::Batch& rows);
 nn::Batch rows_of(const nn::Batch& all, int64_t begin, int64_t end);
 nn::Batch share_of(const nn::Batch& all, Group group);
 
+// A Trainer that keeps its reports, on unshuffled rows.
+struct Session {
+  Session(nn::Module& model, nn::Optimizer& optimizer, const nn::Batch& rows, int64_t batch,
+          Group group, dist::LossFunction loss, dist::TrainerOptions options = {})
+      : loader(as_dataset(rows), {.batch_size = batch, .shuffle = false}),
+        trainer(model, optimizer, loader, group, std::move(loss), reporting(std::move(options))) {}
+
+  dist::TrainerOptions reporting(dist::TrainerOptions options) {
+    options.on_step = [this](const dist::StepReport& report) { reports.push_back(report); };
+    return options;
+  }
+
+  std::vector<dist::StepReport> reports;
+  nn::DataLoader loader;
+  dist::Trainer trainer;
+};
+
 // Each holds if every parameter is close to the reference's, or has a gradient close to it.
 testing::AssertionResult same_weights(const nn::Module& model, const nn::Module& reference);
 testing::AssertionResult same_gradients(const nn::Module& model, const nn::Module& reference);

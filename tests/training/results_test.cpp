@@ -38,8 +38,8 @@ class FixtureRuns {
   }
   fs::path out() const { return folder_ / "out"; }
 
-  // The bytes of model.safetensors.
-  std::string train(const std::string& flags, Args launcher = {}) const {
+  // Leaves the run in out(), to be resumed.
+  void begin(const std::string& flags, Args launcher = {}) const {
     for (const std::string& word : train_command(
              kNarrowModels.at(model_) + "--batch 16 " + flags, out(),
              {"--data", folder_ / "data.safetensors", "--init", folder_ / "start.safetensors"})) {
@@ -47,6 +47,11 @@ class FixtureRuns {
     }
     const Outcome outcome = run(launcher);
     EXPECT_EQ(outcome.code, 0) << flags << outcome;
+  }
+
+  // The bytes of model.safetensors.
+  std::string train(const std::string& flags, const Args& launcher = {}) const {
+    begin(flags, launcher);
     std::string bytes = read_file(out() / "model.safetensors");
     fs::remove_all(out());
     return bytes;
@@ -110,6 +115,8 @@ TEST_P(EachModel, ExactModeGivesTheSameBytesHoweverItIsRun) {
        {"--threads 3", "--nproc 2 --threads 2 --bucket-mb 0.001", "--nproc 3 --algorithm ring"}) {
     EXPECT_TRUE(runs.train(flags + variant) == alone) << variant;
   }
+  runs.begin(kEverythingOn + "--exact --micro-batch 3 --steps 7 --nproc 4");
+  EXPECT_TRUE(runs.train(flags + "--resume --nproc 3") == alone);
 }
 
 TEST(TrainResults, ExactModeGivesTheSameBytesAtFullSizeWithThreads) {

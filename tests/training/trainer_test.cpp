@@ -1,29 +1,21 @@
 #include <cmath>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
-#include "lockstep/dist/training/sum_tree.h"
 #include "tests/training/harness.h"
 
 namespace lockstep::test {
 namespace {
 
-using Reports = std::vector<dist::StepReport>;
-
-// A Trainer that keeps its reports, on unshuffled rows.
-struct Session {
-  Session(nn::Module& model, nn::Optimizer& optimizer, const nn::Batch& rows, int64_t batch,
-          Group group, dist::LossFunction loss, dist::TrainerOptions options = {})
-      : loader(as_dataset(rows), {.batch_size = batch, .shuffle = false}),
-        trainer(model, optimizer, loader, group, std::move(loss), reporting(std::move(options))) {}
-
-  dist::TrainerOptions reporting(dist::TrainerOptions options) {
-    options.on_step = [this](const dist::StepReport& report) { reports.push_back(report); };
-    return options;
-  }
-
-  Reports reports;
-  nn::DataLoader loader;
-  dist::Trainer trainer;
-};
+// Zero where the C library does not tell.
+size_t heap_bytes_in_use() {
+#if defined(__GLIBC__) && __GLIBC_MINOR__ >= 33
+  return mallinfo2().uordblks + mallinfo2().hblkhd;
+#else
+  return 0;
+#endif
+}
 
 // Whole shares, accumulation, and exact mode.
 std::vector<dist::TrainerOptions> every_mode() {
@@ -66,93 +58,13 @@ TEST(Trainer, FollowsOneProcessWithClippingAScheduleAndAShortLastBatch) {
   });
 }
 
-TEST(Trainer, ExactModeGivesTheSameBitsAtEveryWorldSize) {
-  on_ranks({1, 2, 3, 4, 5, 8}, [](Group group) {
-    for (int64_t micro_batch : {1, 3, 10, 29}) {  // From many subtrees in a rank to idle ranks.
-      Net model(0.3);
-      nn::AdamW optimizer(model.parameters(), {.lr = 0.05});
-      nn::DataLoader loader(as_dataset(net_rows(60)), {.batch_size = 29, .seed = 3});
-      nn::DataLoader held_out(as_dataset(net_rows(41, 2)), {.batch_size = 29, .shuffle = false});
-      std::string numbers;
-      const auto note = [&](double value) {
-        numbers.append(reinterpret_cast<char*>(&value), sizeof value);
-      };
-      dist::Trainer trainer(
-          model, optimizer, loader, group,
-          [&](const nn::Batch& batch) {
-            return batch.first_row == 3 ? dist::Loss{} : model.loss(batch);
-          },
-          {.micro_batch = micro_batch,
-           .exact = true,
-           .clip = 0.3,
-           .on_step = [&](const dist::StepReport& report) { note(report.loss); }});
-      trainer.train(7);
-      note(trainer.evaluate(held_out, [&](const nn::Batch& batch) {
-        return dist::Totals{{"loss", model.loss(batch).mean.item() / 3.0}};
-      })["loss"]);
-      EXPECT_TRUE(same_as_in_first_job(group, "micro-batch " + std::to_string(micro_batch),
-                                       serialize_safetensors(model.state_dict()) + numbers));
-    }
-  });
-}
-
-TEST(SumTree, AnySplitGivesOneOrderInLogarithmicallyFewPieces) {
-  using dist::detail::SumTree;
-  using Terms = std::vector<std::string>;
-  const auto push = [](SumTree& tree, Terms& terms, SumTree::Subtree subtree, std::string term) {
-    terms.push_back(std::move(term));
-    tree.push(subtree, [&](size_t i) {
-      terms[i] = "(" + terms[i] + " " + terms[i + 1] + ")";
-      terms.pop_back();
-    });
-  };
-  const auto order = [&](int64_t leaves, int ranks) {
-    SumTree whole(leaves);
-    Terms total;
-    for (int rank = 0; rank < ranks; ++rank) {
-      SumTree own(leaves);
-      Terms terms;
-      const int64_t begin = leaves * rank / ranks, end = leaves * (rank + 1) / ranks;
-      for (int64_t leaf = begin; leaf < end; ++leaf) {
-        push(own, terms, {leaf, leaf + 1}, std::to_string(leaf));
-        EXPECT_LE(static_cast<double>(terms.size()), 2 * std::log2(end - begin + 1));
-      }
-      for (size_t i = 0; i < terms.size(); ++i) push(whole, total, own.subtrees()[i], terms[i]);
-    }
-    return total;
-  };
-  EXPECT_EQ(order(7, 1), Terms{"(((0 1) (2 3)) ((4 5) 6))"});
-  for (int64_t leaves = 1; leaves <= 70; ++leaves) {
-    for (int ranks = 2; ranks <= 9; ++ranks) ASSERT_EQ(order(leaves, ranks), order(leaves, 1));
-  }
-}
-
-TEST(Trainer, ExactModeKeepsABufferPerDoublingOfTheMicroBatches) {
-  on_ranks({1}, [](Group group) {
-    for (int doublings : {0, 2, 4, 8}) {
-      nn::Linear model(6, 4096);
-      nn::SGD optimizer(model.parameters());
-      const int64_t rows = int64_t{1} << doublings;
-      Session session(
-          model, optimizer, net_rows(rows), rows, group,
-          [&](const nn::Batch& batch) { return dist::Loss{mean(model(batch["x"])), 1}; },
-          {.micro_batch = 1, .exact = true});
-      const size_t before = memory_stats(Device::cpu).tensor_bytes;
-      session.trainer.train(1);
-      const auto buffers =
-          static_cast<double>(memory_stats(Device::cpu).tensor_bytes - before) / (7 * 4096 * 4);
-      EXPECT_GE(buffers, doublings);
-      EXPECT_LE(buffers, 1.3 * doublings + 0.1);  // The allocator rounds sizes up.
-    }
-  });
-}
-
 TEST(Trainer, EvaluationCountsEachRowOnce) {
   on_ranks({3}, [](Group group) {
     for (const dist::TrainerOptions& options : every_mode()) {
       Net model;
       nn::SGD optimizer(model.parameters());
       Session session(model, optimizer, net_rows(4), 4, group, loss_of(model), options);
+      model.drop.eval();
       nn::DataLoader held_out(as_dataset(net_rows(10)), {.batch_size = 8});
       const dist::Totals totals = session.trainer.evaluate(held_out, [&](const nn::Batch& batch) {
         EXPECT_FALSE(model.is_training() || is_grad_enabled());
@@ -162,7 +74,7 @@ TEST(Trainer, EvaluationCountsEachRowOnce) {
       });
       EXPECT_EQ(totals.size(), 10u);
       for (const auto& [row, count] : totals) EXPECT_EQ(count, 1) << row;
-      EXPECT_TRUE(model.is_training());
+      EXPECT_TRUE(model.fc1.is_training() && !model.drop.is_training());
     }
   });
 }
@@ -353,6 +265,49 @@ TEST(Trainer, TermsOfALossMayEachHaveTheirOwnGlobalCount) {
       plain.step();
       EXPECT_TRUE(same_weights(model, reference));
     }
+  });
+}
+
+// docs/training.md quotes this run.
+TEST(Trainer, TheManualsExampleLearns) {
+  on_ranks({2}, [](Group group) {
+    const auto dataset = as_dataset(net_rows(16));
+    const std::filesystem::path path = shared_folder() / "checkpoint.safetensors";
+    Net model;
+    nn::AdamW optimizer(model.parameters(), {.lr = 0.1});
+    nn::DataLoader loader(dataset, {.batch_size = 8});
+    const auto loss = [&](const nn::Batch& batch) {
+      return dist::Loss{cross_entropy(model(batch["x"]), batch["y"]), double(batch.rows)};
+    };
+    dist::Trainer trainer(model, optimizer, loader, group, loss,
+                          {.exact = true, .clip = 1, .checkpoint = path});
+    trainer.resume();
+    trainer.train(50 * loader.batches_per_epoch());
+    trainer.save();
+
+    nn::DataLoader in_order(dataset, {.batch_size = 8, .shuffle = false});
+    dist::Totals totals = trainer.evaluate(in_order, [&](const nn::Batch& batch) {
+      const Tensor hits = eq(argmax(model(batch["x"]), 1), batch["y"]);
+      return dist::Totals{{"correct", sum(hits).item()}, {"rows", batch.rows}};
+    });
+    EXPECT_EQ(totals["correct"], 16);
+    EXPECT_EQ(totals["rows"], 16);
+  });
+}
+
+TEST(Trainer, MemoryStaysFlatOver100000Steps) {
+  on_ranks({1}, [](Group group) {
+    Net model(0.1);
+    nn::SGD optimizer(model.parameters());
+    nn::DataLoader loader(as_dataset(net_rows(10)), {.batch_size = 4});
+    dist::Trainer trainer(model, optimizer, loader, group, loss_of(model));
+    trainer.train(1000);
+    const MemoryStats before = memory_stats(Device::cpu);
+    const size_t heap_before = heap_bytes_in_use();
+    trainer.train(101'000);
+    EXPECT_EQ(memory_stats(Device::cpu).tensor_bytes, before.tensor_bytes);
+    EXPECT_EQ(memory_stats(Device::cpu).system_allocations, before.system_allocations);
+    EXPECT_LT(heap_bytes_in_use(), heap_before + 50'000);  // Under a byte a step.
   });
 }
 
