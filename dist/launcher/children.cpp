@@ -5,12 +5,19 @@
 
 #include <cstring>
 
+#if defined(__linux__) && !defined(LOCKSTEP_PORTABLE)
+#include <sys/prctl.h>
+#endif
+
 namespace lockstep::dist::launcher {
 namespace {
 
 // Runs in the fork, with every signal blocked, so only async-signal-safe calls are allowed.
 [[noreturn]] void guard_process_group(const Pipe& lifeline) {
   setpgid(0, 0);
+#ifdef PR_SET_NAME
+  prctl(PR_SET_NAME, "rank-guardian");  // So that killing the launcher by name spares us.
+#endif
   close(lifeline.writer.get());
   pollfd hang_up{lifeline.reader.get(), POLLIN, 0};
   while (poll(&hang_up, 1, -1) < 0) {
@@ -63,8 +70,7 @@ Children::~Children() {
 }
 
 pid_t Children::spawn(const std::string& program, const std::vector<std::string>& arguments,
-                      const Environment& environment, std::array<int, 3> streams,
-                      const sigset_t& default_signals) {
+                      const Environment& environment, std::array<int, 3> streams) {
   std::vector<std::string> variables;
   for (const auto& [name, value] : environment) variables.push_back(name + "=" + value);
   const std::vector<char*> argv = c_strings(arguments);
@@ -78,8 +84,7 @@ pid_t Children::spawn(const std::string& program, const std::vector<std::string>
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setpgroup(&attributes, guardian_);
-  posix_spawnattr_setsigdefault(&attributes, &default_signals);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
 
   pid_t child = -1;
   const int error =

@@ -30,8 +30,7 @@ class Children {
   // `streams` become the child's standard input, output and error; -1 keeps ours. Executes rather
   // than only forks, because a forked child cannot use CUDA.
   pid_t spawn(const std::string& program, const std::vector<std::string>& arguments,
-              const Environment& environment, std::array<int, 3> streams,
-              const sigset_t& default_signals);
+              const Environment& environment, std::array<int, 3> streams);
   // The child's wait status, once it has ended.
   std::optional<int> reap(pid_t child);
   void signal(int number) const;

@@ -70,6 +70,12 @@ SignalQueue::SignalQueue() {
     sigaction(number, &action, nullptr);
     replaced_.emplace_back(number, old);
   }
+  // Ranks inherit this. They are not in the terminal's foreground group, and would otherwise be
+  // suspended without a word for reading from it, or under `stty tostop` for writing to it.
+  action.sa_handler = SIG_IGN;
+  for (const int number : {SIGTTIN, SIGTTOU}) {
+    sigaction(number, &action, &replaced_.emplace_back(number, action).second);
+  }
 }
 
 SignalQueue::~SignalQueue() {
@@ -84,13 +90,6 @@ int SignalQueue::descriptor() const { return signal_pipe().reader.get(); }
 int SignalQueue::next() {
   unsigned char byte = 0;
   return read(descriptor(), &byte, 1) == 1 ? byte : 0;
-}
-
-sigset_t SignalQueue::handled() const {
-  sigset_t set;
-  sigemptyset(&set);
-  for (const auto& entry : replaced_) sigaddset(&set, entry.first);
-  return set;
 }
 
 std::string signal_name(int number) {

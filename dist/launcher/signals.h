@@ -19,8 +19,6 @@ class SignalQueue {
   int descriptor() const;
   // The oldest pending signal, or 0.
   int next();
-  // What ranks must set back to the default action.
-  sigset_t handled() const;
 
  private:
   std::vector<std::pair<int, struct sigaction>> replaced_;

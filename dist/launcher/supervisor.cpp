@@ -32,7 +32,7 @@ class Attempt {
     for (int local = 0; local < job_.nproc; ++local) {
       Worker& worker = workers_.emplace_back(job_, local, console_);
       worker.start(children_, program.path, rank_environment(job_, meeting_, local, restarts),
-                   local == 0 ? meeting_.socket.get() : -1, signals_.handled());
+                   local == 0 ? meeting_.socket.get() : -1);
     }
     // If rank 0 dies, its port must refuse connections rather than queue them.
     if (program.is_lockstep) meeting_.socket = Fd();

@@ -50,8 +50,8 @@ Fd Worker::open_relay(Source source) {
 }
 
 void Worker::start(Children& children, const std::string& program, Environment environment,
-                   int listener, const sigset_t& default_signals) {
-  // Outside the terminal's foreground group, reading from it would suspend the rank.
+                   int listener) {
+  // Outside the terminal's foreground group, reading from it would fail.
   const bool reads_input = local_rank_ == 0 && isatty(STDIN_FILENO) == 0;
   const Fd in = reads_input ? Fd() : Fd(open("/dev/null", O_RDONLY | O_CLOEXEC));
   const Fd out = open_relay(kOut);
@@ -61,8 +61,8 @@ void Worker::start(Children& children, const std::string& program, Environment e
   const Fd socket = listener < 0 ? Fd() : inheritable_copy(listener);
   if (socket) environment["LOCKSTEP_LISTEN_FD"] = std::to_string(socket.get());
 
-  ending_.pid = children.spawn(program, job_.command, environment, {in.get(), out.get(), err.get()},
-                               default_signals);
+  ending_.pid =
+      children.spawn(program, job_.command, environment, {in.get(), out.get(), err.get()});
   running_ = true;
 }
 

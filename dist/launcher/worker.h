@@ -27,8 +27,7 @@ class Worker {
   Worker(const Job& job, int local_rank, Console& console);
 
   // `listener`, unless -1, is handed down as LOCKSTEP_LISTEN_FD.
-  void start(Children& children, const std::string& program, Environment environment, int listener,
-             const sigset_t& default_signals);
+  void start(Children& children, const std::string& program, Environment environment, int listener);
   void add_watches(std::vector<pollfd>& watches) const;
   // Reads from the descriptor, if it is one of this rank's.
   void receive(int descriptor);
