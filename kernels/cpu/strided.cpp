@@ -25,6 +25,7 @@ T combine(T a, T b) {
 void fill(const Context&, const Walk<1>& walk, DType dtype, void* out, uint64_t element_bits) {
   with_dtype(dtype, [&]<class T>(T element) {
     std::memcpy(&element, &element_bits, sizeof element);
+    if (walk.count == 1) return void(*static_cast<T*>(out) = element);
     walk_with<1>(walk, [=](Run<1> run) {
       T* first = static_cast<T*>(out) + run.start[0];
       if (run.stride[0] == 1 && element_bits == 0)
@@ -48,6 +49,10 @@ void copy_run(Run<2> run, To* __restrict out, const From* __restrict in) {
 
 void copy(const Context&, const Walk<2>& walk, DType to, void* out, DType from, const void* in) {
   if (out == in) return;
+  if (to == from && walk.count < kGrain && walk.dims == 1 && walk.stride[0][0] == 1 &&
+      walk.stride[1][0] == 1) {
+    return void(std::memcpy(out, in, walk.count * size_of(to)));
+  }
   with_dtype(to, [&]<class To>(To) {
     with_dtype(from, [&]<class From>(From) {
       walk_with<2>(walk, [=](const Run<2>& run) {

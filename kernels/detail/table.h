@@ -67,7 +67,7 @@ struct Gemm {
   DType operands = DType::f32;  // Or bf16. Sums and outputs are always f32.
   const float* bias = nullptr;
   Activation activation = Activation::none;
-  float* before_activation = nullptr;  // If not null, gets the activation's input.
+  float* before_activation = nullptr;  // For GELU: if not null, gets its input.
 };
 
 // Element j of row i survives if unit_float(philox(derive_key(*key, site), first_row + i, j / 4)

@@ -32,7 +32,9 @@ Result = dict[str, Any]
 
 def run(command: Iterable[object], env: dict[str, str] | None = None) -> list[Result]:
     words = [str(word) for word in command]
-    done = subprocess.run(words, env=os.environ | (env or {}), capture_output=True, text=True)
+    done = subprocess.run(
+        words, env=os.environ | (env or {}), capture_output=True, text=True, check=False
+    )
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
     return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]

@@ -1,6 +1,7 @@
 // Convolution as a matrix product, one image and group at a time. The image is unfolded into
 // "columns": a row per input channel and kernel position, and a column per output pixel.
 #include "lockstep/kernels/cpu/vector/tiles.h"
+#include "lockstep/kernels/cpu/vector/winograd.h"
 
 namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
 namespace {
@@ -78,6 +79,7 @@ void fold_into(const Conv& conv, const Group& group, const float* columns, float
 
 void conv(const Context&, const Conv& shape, const float* x, const float* weight, const float* bias,
           Activation activation, float* y) {
+  if (winograd::suits(shape)) return winograd::forward(shape, x, weight, bias, activation, y);
   const Group group(shape);
   each_row(shape.batch * shape.groups, group.output * group.taps / 8, [&](int64_t item) {
     const int64_t first_filter = item % shape.groups * group.filters;
@@ -154,6 +156,7 @@ void bias_gradient(const Conv& shape, const float* dy, Output dbias) {
 void conv_backward(const Context&, const Conv& shape, const float* x, const float* weight,
                    const float* dy, Output dx, Output dweight, Output dbias) {
   if (dbias.data != nullptr) bias_gradient(shape, dy, dbias);
+  if (winograd::suits(shape)) return winograd::backward(shape, x, weight, dy, dx, dweight);
   if (dweight.data != nullptr) weight_gradient(shape, x, dy, dweight);
   if (dx.data != nullptr) input_gradient(shape, weight, dy, dx);
 }

@@ -41,6 +41,12 @@ void binary(const Context&, BinaryOps::Id id, const Walk<3>& walk, DType dtype, 
     return strided_binary(id, walk, dtype, out, a, b);
   }
   BinaryOps::visit(id, [&]<class Op>(Op) {
+    // Losses and scales are single numbers, and a load has to wait for a masked store.
+    if (walk.count == 1) {
+      *static_cast<float*>(out) =
+          Op::value(*static_cast<const float*>(a), *static_cast<const float*>(b));
+      return;
+    }
     for_each_run(walk, [&](const Run<3>& run) {
       float* result = static_cast<float*>(out) + run.start[0];
       const float* left = static_cast<const float*>(a) + run.start[1];

@@ -1,5 +1,5 @@
-// Max and average pooling, one plane at a time.
-#include "lockstep/kernels/cpu/vector/simd.h"
+// Max and average pooling.
+#include "lockstep/kernels/cpu/vector/transpose.h"
 
 namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
 namespace {
@@ -16,35 +16,43 @@ LOCKSTEP_INLINE void each_in_window(const Pool& pool, int64_t row, int64_t colum
   }
 }
 
-// Calls visit(offset of the plane, index of the output, row, column) for each window.
-template <class Visit>
-void each_window(const Pool& pool, const Visit& visit) {
-  const int64_t area = pool.y.in * pool.x.in;
-  each_row(pool.planes, 4 * area, [&](int64_t plane) {
-    int64_t index = plane * pool.y.out * pool.x.out;
-    for (int64_t row = 0; row < pool.y.out; ++row) {
-      for (int64_t column = 0; column < pool.x.out; ++column)
-        visit(plane * area, index++, row, column);
+// A vector of planes at a time, turned so that each lane has one. A winner's position rides in the
+// bits of a float, which are only ever moved.
+void pool_planes(const Pool& shape, int64_t planes, const float* x, float* y, int32_t* winners) {
+  const int64_t area = shape.y.in * shape.x.in, outputs = shape.y.out * shape.x.out;
+  float* pixels = scratch(Scratch::task, (area + 2 * outputs) * kLanes);
+  float *results = pixels + area * kLanes, *positions = results + outputs * kLanes;
+  transpose_padded(x, area, planes, area, pixels, kLanes);
+  const Vec window_size(static_cast<float>(shape.y.kernel * shape.x.kernel));
+  for (int64_t row = 0, i = 0; row < shape.y.out; ++row) {
+    for (int64_t column = 0; column < shape.x.out; ++column, i += kLanes) {
+      Vec result(0.f), winner(0.f);
+      bool is_first = true;
+      each_in_window(shape, row, column, [&](int64_t position) LOCKSTEP_LOOP {
+        const Vec value = load(pixels + position * kLanes);
+        if (shape.average) return void(result = result + value);
+        const Vec here(__builtin_bit_cast(float, static_cast<int32_t>(position)));
+        const Vec larger = is_first ? value : op::Max::value(result, value);
+        winner = is_first ? here : select(larger == result, winner, here);
+        result = larger;
+        is_first = false;
+      });
+      store(results + i, shape.average ? result / window_size : result);
+      store(positions + i, winner);
     }
-  });
+  }
+  transpose_unpadded(results, kLanes, outputs, planes, {y}, outputs);
+  if (!shape.average)
+    transpose_unpadded(positions, kLanes, outputs, planes, {reinterpret_cast<float*>(winners)},
+                       outputs);
 }
 
 void pool(const Context&, const Pool& shape, const float* x, float* y, int32_t* winners) {
-  const auto window_size = static_cast<float>(shape.y.kernel * shape.x.kernel);
-  each_window(shape, [&](int64_t plane, int64_t index, int64_t row, int64_t column) {
-    float result = 0;
-    int64_t winner = -1;
-    each_in_window(shape, row, column, [&](int64_t position) LOCKSTEP_LOOP {
-      const float value = x[plane + position];
-      if (shape.average) {
-        result += value;
-      } else if (winner < 0 || value > result || value != value) {
-        result = value;
-        winner = position;
-      }
-    });
-    y[index] = shape.average ? result / window_size : result;
-    if (!shape.average) winners[index] = static_cast<int32_t>(winner);
+  const int64_t area = shape.y.in * shape.x.in, outputs = shape.y.out * shape.x.out;
+  each_row(divide_up(shape.planes, kLanes), kLanes * area, [&](int64_t group) {
+    const int64_t first = group * kLanes;
+    pool_planes(shape, lesser(kLanes, shape.planes - first), x + first * area, y + first * outputs,
+                shape.average ? nullptr : winners + first * outputs);
   });
 }
 

@@ -20,6 +20,7 @@ float long_sum(const float* x, int64_t count) {
 
 template <class Op>
 float reduce_row(const float* x, int64_t count) {
+  if (count == 1) return *x;
   if constexpr (std::is_same_v<Op, op::Add>) return long_sum<false>(x, count);
   Vec best(x[0]);
   each_vector(count, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
@@ -80,12 +81,14 @@ void reduce(const Context&, ReduceOps::Id id, Extent extent, DType dtype, const 
 }
 
 void sum_squares(const Context&, int64_t count, const float* x, Output sum) {
+  const float before = sum.accumulate ? *sum.data : 0;
+  if (count <= kGrain) return void(*sum.data = before + long_sum<true>(x, count));
   const int64_t chunks = divide_up(count, kGrain);
   float* partial = scratch(Scratch::shared, chunks);
   each_row(chunks, kGrain / 2, [&](int64_t chunk) {
     partial[chunk] = long_sum<true>(x + chunk * kGrain, lesser(kGrain, count - chunk * kGrain));
   });
-  *sum.data = (sum.accumulate ? *sum.data : 0) + long_sum<false>(partial, chunks);
+  *sum.data = before + long_sum<false>(partial, chunks);
 }
 
 }  // namespace

@@ -5,6 +5,11 @@
 #include "lockstep/kernels/cpu/parts.h"
 #include "lockstep/kernels/cpu/threads.h"
 
+// Marks the lambda of a loop over vectors.
+#define LOCKSTEP_LOOP __attribute__((always_inline))
+// Marks a short loop over values that must stay in registers.
+#define LOCKSTEP_UNROLL _Pragma("GCC unroll 16")
+
 // Eigen's packets, dressed as numbers. Kernels here work on whole vectors, counted from the start
 // of a row and with a padded tail, so that no bit depends on where the data happens to lie.
 //
@@ -29,9 +34,34 @@ struct Vec {
   Packet lanes;
 };
 
+#ifdef __AVX512F__
+// Eigen 3.4 would take these through a vector and back.
+struct Mask {
+  __mmask16 lanes;
+};
+LOCKSTEP_INLINE Mask operator<(Vec a, Vec b) {
+  return {_mm512_cmp_ps_mask(a.lanes, b.lanes, _CMP_LT_OQ)};
+}
+LOCKSTEP_INLINE Mask operator<=(Vec a, Vec b) {
+  return {_mm512_cmp_ps_mask(a.lanes, b.lanes, _CMP_LE_OQ)};
+}
+LOCKSTEP_INLINE Mask operator==(Vec a, Vec b) {
+  return {_mm512_cmp_ps_mask(a.lanes, b.lanes, _CMP_EQ_OQ)};
+}
+LOCKSTEP_INLINE Vec select(Mask condition, Vec yes, Vec no) {
+  return _mm512_mask_blend_ps(condition.lanes, no.lanes, yes.lanes);
+}
+#else
 struct Mask {
   Packet lanes;
 };
+LOCKSTEP_INLINE Mask operator<(Vec a, Vec b) { return {packet::pcmp_lt(a.lanes, b.lanes)}; }
+LOCKSTEP_INLINE Mask operator<=(Vec a, Vec b) { return {packet::pcmp_le(a.lanes, b.lanes)}; }
+LOCKSTEP_INLINE Mask operator==(Vec a, Vec b) { return {packet::pcmp_eq(a.lanes, b.lanes)}; }
+LOCKSTEP_INLINE Vec select(Mask condition, Vec yes, Vec no) {
+  return packet::pselect(condition.lanes, yes.lanes, no.lanes);
+}
+#endif
 
 LOCKSTEP_INLINE Vec load(const float* from) { return packet::ploadu<Packet>(from); }
 LOCKSTEP_INLINE void store(float* to, Vec x) { packet::pstoreu(to, x.lanes); }
@@ -41,12 +71,6 @@ LOCKSTEP_INLINE Vec operator-(Vec a, Vec b) { return packet::psub(a.lanes, b.lan
 LOCKSTEP_INLINE Vec operator*(Vec a, Vec b) { return packet::pmul(a.lanes, b.lanes); }
 LOCKSTEP_INLINE Vec operator/(Vec a, Vec b) { return packet::pdiv(a.lanes, b.lanes); }
 LOCKSTEP_INLINE Vec operator-(Vec a) { return packet::pnegate(a.lanes); }
-LOCKSTEP_INLINE Mask operator<(Vec a, Vec b) { return {packet::pcmp_lt(a.lanes, b.lanes)}; }
-LOCKSTEP_INLINE Mask operator<=(Vec a, Vec b) { return {packet::pcmp_le(a.lanes, b.lanes)}; }
-LOCKSTEP_INLINE Mask operator==(Vec a, Vec b) { return {packet::pcmp_eq(a.lanes, b.lanes)}; }
-LOCKSTEP_INLINE Vec select(Mask condition, Vec yes, Vec no) {
-  return packet::pselect(condition.lanes, yes.lanes, no.lanes);
-}
 // a b + c
 LOCKSTEP_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
   return packet::pmadd(a.lanes, b.lanes, c.lanes);
@@ -88,12 +112,10 @@ LOCKSTEP_INLINE Vec pow_of(Vec x, float exponent) {
   return load(values);
 }
 
-// Transposes a square of kLanes vectors.
-using Square = packet::PacketBlock<Packet, kLanes>;
-LOCKSTEP_INLINE void transpose(Square& square) { packet::ptranspose(square); }
-
 // Whole and Tail say which lanes of a vector are inside the row.
 struct Whole {
+  static constexpr int64_t count = kLanes;
+
   LOCKSTEP_INLINE Vec get(const float* from) const { return load(from); }
   LOCKSTEP_INLINE void set(float* to, Vec x) const { store(to, x); }
   // `x` inside the row, and `padding` beyond it.
@@ -134,17 +156,13 @@ struct Tail {
   // In pieces of fixed size: a call to memcpy would cost more than the arithmetic.
   LOCKSTEP_INLINE void copy(float* to, const float* from) const {
     int done = 0;
-#pragma GCC unroll 4
-    for (int piece = kLanes / 2; piece > 0; piece /= 2) {
+    LOCKSTEP_UNROLL for (int piece = kLanes / 2; piece > 0; piece /= 2) {
       if ((count & piece) == 0) continue;
       memcpy(to + done, from + done, piece * sizeof(float));
       done += piece;
     }
   }
 };
-
-// Marks the lambda of a loop over vectors.
-#define LOCKSTEP_LOOP __attribute__((always_inline))
 
 // Calls body(i, lanes) for each vector of [0, count).
 template <class Body>
