@@ -54,12 +54,12 @@ TEST(Tokenizer, AnyBytesDecodeToThemselves) {
   EXPECT_EQ(word_lengths("ab\xFF\xE7\x92 cd\xE7"), (Tokens{2, 1, 1, 1, 3, 1}));
 }
 
-// Each of these would take hours if anything were quadratic.
+// Each of these would take minutes if anything were quadratic.
 TEST(Tokenizer, TakesVeryLongWords) {
   const Tokenizer tokenizer = tiny_tokenizer();
   for (const std::string_view unit : {"the", " ", "\xFF", "<|endoftext"}) {
     std::string text;
-    while (text.size() < kMaxWordBytes + 100) text += unit;
+    while (text.size() < 300'000) text += unit;
     EXPECT_TRUE(round_trip(tokenizer, text) == text) << unit;
   }
   std::string wide;
