@@ -95,6 +95,22 @@ gpu::Survey ask_driver() {
   return found;
 }
 
+// For a program that uses the GPU before rank setup: the card that setup would have chosen, or all
+// ranks would land on the first.
+int default_card(const gpu::Survey& found) {
+  std::vector<int> usable;
+  for (const gpu::Card& card : found.cards) {
+    if (card.problem.empty()) usable.push_back(card.index);
+  }
+  for (const char* name :
+       {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
+    if (const char* local_rank = std::getenv(name)) {
+      return usable[std::strtoul(local_rank, nullptr, 10) % usable.size()];
+    }
+  }
+  return usable.front();
+}
+
 // Asks every time, since the program's own CUDA code may have switched devices.
 cudaError_t bind_thread(int index) {
   int current = -1;
@@ -164,9 +180,7 @@ const gpu::Card& card() {
   const gpu::Survey& found = gpu::survey();
   LOCKSTEP_REQUIRE(found.problem.empty(), "cannot use a GPU: {}", found.problem);
   const std::lock_guard lock(card_choice_mutex);
-  for (const gpu::Card& candidate : found.cards) {
-    if (!chosen_card && candidate.problem.empty()) chosen_card = candidate.index;
-  }
+  if (!chosen_card) chosen_card = default_card(found);
   card_in_use.store(&found.cards[*chosen_card], std::memory_order_release);
   return found.cards[*chosen_card];
 }

@@ -57,6 +57,10 @@ void check_nccl(ncclResult_t status, const char* call) {
                    call, describe_nccl_error(status));
 }
 
+bool is_nccl_error(ncclResult_t status) {
+  return status != ncclSuccess && status != ncclInProgress;
+}
+
 ncclDataType_t nccl_type(DType dtype) {
   constexpr ncclDataType_t kTypes[] = {ncclFloat32, ncclBfloat16, ncclInt64, ncclInt32, ncclUint8};
   return kTypes[static_cast<int>(dtype)];
@@ -117,13 +121,13 @@ class NcclCommunicator final : public Communicator {
     call("ncclSend or ncclRecv", [&] {
       ncclResult_t status = api_.ncclGroupStart();
       if (status != ncclSuccess) return status;
-      for (size_t i = 0; i < count && (status == ncclSuccess || status == ncclInProgress); ++i) {
+      for (size_t i = 0; i < count && !is_nccl_error(status); ++i) {
         const auto& [data, bytes, peer, send] = transfers[i];
         status = send ? api_.ncclSend(data, bytes, ncclUint8, peer, comm_, stream_)
                       : api_.ncclRecv(data, bytes, ncclUint8, peer, comm_, stream_);
       }
       const ncclResult_t ended = api_.ncclGroupEnd();
-      return status == ncclSuccess || status == ncclInProgress ? ended : status;
+      return is_nccl_error(status) ? status : ended;
     });
   }
 
@@ -132,7 +136,7 @@ class NcclCommunicator final : public Communicator {
     enter();
     const std::lock_guard lock(mutex_);
     const ncclResult_t status = aborted_ ? ncclSuccess : state();
-    return status == ncclSuccess || status == ncclInProgress ? "" : describe_nccl_error(status);
+    return is_nccl_error(status) ? describe_nccl_error(status) : "";
   }
 
   void abort() noexcept override {
@@ -145,7 +149,7 @@ class NcclCommunicator final : public Communicator {
     }
     if (doomed == nullptr) return;
     enter_to_release();
-    if (const ncclResult_t status = api_.ncclCommAbort(doomed); status != ncclSuccess) {
+    if (const ncclResult_t status = api_.ncclCommAbort(doomed); is_nccl_error(status)) {
       log_notice("ncclCommAbort failed: " + describe_nccl_error(status));
     }
   }
@@ -198,7 +202,7 @@ class NcclCommunicator final : public Communicator {
     }
     if (status != ncclSuccess) return;
     status = api_.ncclCommDestroy(std::exchange(comm_, nullptr));
-    if (status != ncclSuccess) log_notice("ncclCommDestroy failed: " + describe_nccl_error(status));
+    if (is_nccl_error(status)) log_notice("ncclCommDestroy failed: " + describe_nccl_error(status));
   }
 
   const NcclApi& api_ = nccl_api();

@@ -62,6 +62,13 @@ TEST_F(GpuPlacement, EightRanksTakeEightCards) {
   EXPECT_TRUE(contains(outcomes[7].out, {"back end nccl", "contexts [7]"}));
 }
 
+TEST_F(GpuPlacement, UsingTheGpuBeforeRankSetupTakesTheSameCard) {
+  const auto local = [](int rank) { return Env{{"LOCAL_RANK", std::to_string(rank)}}; };
+  expect_one_card_each(GpuJob(cards(2), 2, "early", {}, {}, local).finish(), {0, 1});
+  expect_refusal(GpuJob(cards(2), 2, "early", {}, {{"LOCKSTEP_DEVICES", "1,0"}}, local).wait(),
+                 {"already uses GPU", "before anything goes to the GPU"});
+}
+
 TEST_F(GpuPlacement, LoaderWorkersStayOffEveryCard) {
   const Env env{{"LOCKSTEP_DEVICES", "1,2"}};
   expect_one_card_each(GpuJob(cards(3), 2, "train", {"workers"}, env).finish(), {1, 2});

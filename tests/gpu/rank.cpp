@@ -185,6 +185,7 @@ void play(const std::string& scenario, Scene& scene) {
 int main(int argc, char** argv) {
   try {
     LOCKSTEP_REQUIRE(argc >= 3, "usage: gpu_rank SCENARIO FOLDER [WORD...]");
+    if (std::strcmp(argv[1], "early") == 0) synchronize(Device::cuda);  // Before rank setup.
     Scene scene{.folder = argv[2], .words = {argv + 3, argv + argc}};
     play(argv[1], scene);
     return 0;
