@@ -32,3 +32,5 @@ foreach(source IN LISTS programs)
   add_executable(${name})
   target_link_libraries(${name} PRIVATE app_${name} app_cli lockstep)
 endforeach()
+
+add_subdirectory(bench/peers EXCLUDE_FROM_ALL)

@@ -13,7 +13,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -147,26 +146,37 @@ class Comparison:
         heading(
             "All-reduce, 2 ranks", "Bytes", "Lockstep, µs", "Open MPI, µs", "Time, ours over MPI's"
         )
-        with tempfile.TemporaryDirectory() as folder:
-            peer = Path(folder, "mpi_peer")
-            run(["mpicxx", "-O2", "-std=c++17", HERE / "mpi_peer.cpp", "-o", peer])
-            for backend, transport in MPI_TRANSPORTS.items():
-                mpirun = f"mpirun --allow-run-as-root -n 2 --mca pml ob1 --mca btl {transport}"
-                ours, theirs = interleave(
-                    self.args.rounds,
-                    partial(run, [self.lockstep, "bench", "allreduce", "--backend", backend]),
-                    partial(run, [*mpirun.split(), peer]),
-                )
-                for i, size in enumerate(ours[0]):
-                    a, b = ([1e3 * r[i]["median_ms"] for r in side] for side in (ours, theirs))
-                    row(backend, f"{size['bytes']:,}", middle(a), middle(b), ratio(a, b))
+        for backend, transport in MPI_TRANSPORTS.items():
+            mpirun = f"mpirun --allow-run-as-root -n 2 --mca pml ob1 --mca btl {transport}"
+            command = [self.lockstep, "bench", "allreduce", "--device", "cpu", "--backend", backend]
+            ours, theirs = interleave(
+                self.args.rounds,
+                partial(run, command),
+                partial(run, [*mpirun.split(), self.args.bin / "mpi_peer"]),
+            )
+            for i, size in enumerate(ours[0]):
+                a, b = ([1e3 * r[i]["median_ms"] for r in side] for side in (ours, theirs))
+                row(backend, f"{size['bytes']:,}", middle(a), middle(b), ratio(a, b))
+
+    def matmul(self) -> None:
+        heading("Linear layer: rows x in x out", "Lockstep, GFLOP/s", "Eigen", "Peak", "Speed-up")
+        rounds = [run([self.args.bin / "matmul_peer"]) for _ in range(self.args.rounds)]
+        for results in map(list, zip(*rounds, strict=True)):
+            rates = [column(results, key) for key in ("lockstep", "eigen", "peak")]
+            row(results[0]["shape"], *map(middle, rates), ratio(rates[0], rates[1]))
 
 
 def main() -> None:
     has_torch = importlib.util.find_spec("torch") is not None
     no_torch = None if has_torch else f"{sys.executable} cannot import torch; set PYTHON"
-    no_mpi = None if shutil.which("mpicxx") else "Open MPI's mpicxx is not on the PATH"
-    obstacles = {"launch": no_torch, "steps": no_torch, "costs": None, "allreduce": no_mpi}
+    no_mpi = None if shutil.which("mpirun") else "Open MPI's mpirun is not on the PATH"
+    obstacles = {
+        "launch": no_torch,
+        "steps": no_torch,
+        "costs": None,
+        "allreduce": no_mpi,
+        "matmul": None,
+    }
 
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=obstacles, default=list(obstacles))

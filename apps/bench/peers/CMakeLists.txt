@@ -1,0 +1,18 @@
+# Only `./dev bench` builds these.
+add_custom_target(bench_peers)
+
+add_executable(matmul_peer matmul_peer.cpp)
+target_link_libraries(matmul_peer PRIVATE lockstep fmt::fmt Eigen3::Eigen)
+target_compile_options(matmul_peer PRIVATE -O3 -march=native -Wno-uninitialized
+                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+add_dependencies(bench_peers matmul_peer)
+
+if(LOCKSTEP_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+endif()
+if(TARGET MPI::MPI_CXX)
+  add_executable(mpi_peer mpi_peer.cpp)
+  target_link_libraries(mpi_peer PRIVATE MPI::MPI_CXX)
+  add_dependencies(bench_peers mpi_peer)
+endif()
