@@ -12,7 +12,13 @@ Replica::Replica(nn::Module& model, const ProcessGroup& group) : model_(model), 
 
 Replica::~Replica() = default;
 
-void Replica::begin_forward() { reducer_->note_forward(); }
+// The phase is the training thread's: passes under NoGrad may come from any.
+Replica::ForwardPass::ForwardPass(Replica& replica) {
+  if (is_grad_enabled()) phase_ = std::make_unique<activity::PhaseScope>(activity::Phase::forward);
+  replica.reducer_->note_forward();
+}
+
+Replica::ForwardPass::~ForwardPass() = default;
 
 Tensor Replica::end_forward(Tensor output) {
   reducer_->note_output(output);

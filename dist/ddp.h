@@ -10,6 +10,10 @@
 #include "lockstep/nn/data/loader.h"
 #include "lockstep/nn/module.h"
 
+namespace lockstep::activity {
+class PhaseScope;
+}
+
 namespace lockstep::dist {
 
 namespace detail {
@@ -57,8 +61,17 @@ class Replica {
   // Arguments of a forward pass: tensors and batches move to the device, and tell their rows.
   Tensor admit(const Tensor& input);
   nn::Batch admit(const nn::Batch& batch);
-  void begin_forward();
   Tensor end_forward(Tensor output);
+
+  // Lives as long as a forward pass.
+  class ForwardPass {
+   public:
+    explicit ForwardPass(Replica& replica);
+    ~ForwardPass();
+
+   private:
+    std::unique_ptr<activity::PhaseScope> phase_;
+  };
 
  private:
   nn::Module& model_;
@@ -84,7 +97,7 @@ class DistributedDataParallel : public Replica {
 
   template <class... Args>
   auto operator()(Args&&... args) {
-    begin_forward();
+    const ForwardPass under_way(*this);
     // Braces make the arguments arrive in order: the first tensor tells the rows.
     std::tuple<decltype(pass(std::forward<Args>(args)))...> passed{
         pass(std::forward<Args>(args))...};

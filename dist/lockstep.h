@@ -7,6 +7,7 @@
 #include "lockstep/dist/ddp.h"
 #include "lockstep/dist/launch.h"
 #include "lockstep/dist/process_group.h"
+#include "lockstep/dist/profiler.h"
 #include "lockstep/dist/trainer.h"
 #include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/log.h"

@@ -10,6 +10,7 @@
 #include "apps/train/run_folder.h"
 #include "apps/train/setup.h"
 #include "lockstep/dist/launch.h"
+#include "lockstep/dist/profiler.h"
 #include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/log.h"
 
@@ -194,9 +195,12 @@ void TrainingRun::log_held_step(const std::optional<Score>& score) {
 }
 
 int TrainingRun::finish() {
+  const dist::Profiler profiler(group_);
   const bool completed = train();
   progress_.reset();
   if (folder_) task_->save(flags_.out);
+  const dist::Profile profile = profiler.gather();
+  if (folder_ && profile.steps > 0) log_notice(to_string(profile));
   if (folder_ && completed) print_result();
   if (folder_ && !completed) {
     log_notice(fmt::format("Stopped after step {} of {}, and saved. Add --resume to go on",

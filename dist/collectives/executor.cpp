@@ -66,12 +66,19 @@ void receive_piece(Link& link, Step& step, size_t allowed, ReduceOp op, int rank
   step.moved += count * element;
 }
 
-void run_local_step(Step& step, ReduceOp op, int world_size) {
+void run_local_step(Step& step, const Signature& signature, int world_size) {
   const Slice& slice = step.slice;
   const auto count = static_cast<size_t>(slice.count);
   if (step.kind == Step::Kind::copy) std::copy_n(step.own, slice.bytes(), slice.data);
   if (step.kind == Step::Kind::combine) {
-    combine(op, slice.dtype, count, slice.data, step.own, step.other);
+    const activity::Span span({.kind = activity::Event::Kind::combine,
+                               .name = "add",
+                               .sequence = signature.sequence,
+                               .index = step.round,
+                               .offset = slice.first * static_cast<int64_t>(size_of(slice.dtype)),
+                               .bytes = static_cast<int64_t>(slice.bytes()),
+                               .additions = slice.count});
+    combine(signature.reduction, slice.dtype, count, slice.data, step.own, step.other);
   }
   if (step.kind == Step::Kind::divide) divide(slice.dtype, count, slice.data, world_size);
   step.complete = true;
@@ -109,7 +116,7 @@ bool Executor::advance(Plan& plan, const Signature& signature) {
     Step& step = plan.steps[i];
     if (step.after > plan.completed) break;
     if (!step.complete && step.peer < 0) {
-      run_local_step(step, signature.reduction, plan.world_size);
+      run_local_step(step, signature, plan.world_size);
       moved = true;
     } else if (!step.complete) {
       moved |= transfer(plan, step, signature);

@@ -17,12 +17,16 @@ Group::Group(const Settings& settings)
   const std::vector<Peer> peers = meeting.peers;
   mesh_.emplace(settings.rank, peers, meeting.session, settings.backend != Backend::tcp, health_);
   queue_.emplace(settings, health_, *mesh_);
-  if (settings.world_size > 1) monitor_.emplace(settings, std::move(meeting), health_, *mesh_);
+  tracing_ = Tracing::create(info_, health_, meeting);
+  if (settings.world_size > 1)
+    monitor_.emplace(settings, std::move(meeting), health_, *mesh_, tracing_.get());
 
   // Every rank comes to the same conclusion here, so none needs telling.
   require_same_choices(peers);
   try {
+    if (tracing_) tracing_->connect();
     set_up_engines(peers);
+    if (tracing_) tracing_->start();
   } catch (const std::exception& error) {
     abort(error.what());
     throw;
@@ -63,6 +67,9 @@ Group::~Group() {
   if (by_exception || health_.failed()) abandon_mpi();
   queue_.reset();
   if (monitor_) monitor_->stop(by_exception);
+  monitor_.reset();
+  mesh_.reset();  // The others must see that this rank has left before it waits for their traces.
+  if (tracing_) tracing_->finish(by_exception);
 }
 
 void Group::abort(const std::string& reason) {

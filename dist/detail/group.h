@@ -24,6 +24,7 @@ class Group {
   const int exceptions_at_birth_ = std::uncaught_exceptions();
   Health health_;
   std::shared_ptr<Engine> device_engine_;
+  std::unique_ptr<Tracing> tracing_;  // Null unless a trace is wanted.
   std::optional<Mesh> mesh_;
   std::optional<Monitor> monitor_;  // None in a world of one.
   std::optional<Queue> queue_;

@@ -23,6 +23,9 @@ constexpr int64_t kEngineSpinNs = 500'000'000;
 constexpr double kCauseSeconds = 1.5;
 constexpr int64_t kSetupSequence = -1'000'000;
 
+constexpr activity::Event kBlockingCall{activity::Event::Kind::call, "waiting"};
+constexpr activity::Event kPassingCall{activity::Event::Kind::call, "moving data"};
+
 void trace_collective(const Job& job) {
   activity::Tracer* tracer = activity::tracer.load(std::memory_order_acquire);
   if (tracer == nullptr) return;
@@ -110,6 +113,7 @@ std::shared_ptr<Job> Queue::enqueue(Call call) {
 }
 
 void Queue::run(Call call) {
+  const activity::Span span(kBlockingCall);
   std::shared_ptr<Job> job;
   {
     const Turn turn(*this);
@@ -120,6 +124,7 @@ void Queue::run(Call call) {
 }
 
 std::shared_ptr<Job> Queue::submit(Call call) {
+  const activity::Span span(kPassingCall);
   const Turn turn(*this);
   auto job = enqueue(std::move(call));
   if (pace_.use_thread && !thread_.joinable()) {
@@ -132,6 +137,7 @@ std::shared_ptr<Job> Queue::submit(Call call) {
 
 void Queue::wait(Job& job) {
   if (!job.is_done()) {
+    const activity::Span span(kBlockingCall);
     const Turn turn(*this);
     drive([&] { return job.is_done(); }, kCallerSpinNs);
   }
@@ -155,6 +161,7 @@ void Queue::wait_for_all() {
 void Queue::poll() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return;
+  const activity::Span span(kPassingCall);
   while (guarded_pass()) continue;
   check_for_deserters();
 }

@@ -51,14 +51,16 @@ class RunningMonitors {
 
 }  // namespace
 
-Monitor::Monitor(const Settings& settings, Meeting meeting, Health& health, Mesh& mesh)
+Monitor::Monitor(const Settings& settings, Meeting meeting, Health& health, Mesh& mesh,
+                 Tracing* tracing)
     : rank_(settings.rank),
       timeout_(settings.timeout),
       wait_limit_(settings.wait_limit),
       period_(std::max(kTickSeconds, settings.world_size / kMostHeartbeatsPerSecond)),
       meeting_(std::move(meeting)),
       health_(health),
-      mesh_(mesh) {
+      mesh_(mesh),
+      tracing_(tracing) {
   if (rank_ == 0) judge_.emplace(settings, meeting_.peers);
   thread_ = start_background_thread([this] { run(); });
   RunningMonitors::instance().add(this);
@@ -222,6 +224,10 @@ void Monitor::hear_coordinator(const Packet& packet, double now) {
 
 void Monitor::receive_visitor(Gate::Visitor& visitor, double now) {
   if (visitor.greeting.header.type == Dial::kType) return mesh_.answer(visitor);
+  if (visitor.greeting.header.type == TraceDial::kType) {
+    if (tracing_ != nullptr) tracing_->admit(visitor);
+    return;
+  }
   const auto join = judge_ ? screen_join(visitor, meeting_.credentials) : std::nullopt;
   if (!join) return;
   // A rank that has left may be early for the next group. Without an answer it tries again.

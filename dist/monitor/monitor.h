@@ -5,6 +5,7 @@
 #include "lockstep/dist/detail/engine.h"
 #include "lockstep/dist/monitor/judge.h"
 #include "lockstep/dist/setup/rendezvous.h"
+#include "lockstep/dist/trace/tracing.h"
 #include "lockstep/dist/transport/mesh.h"
 
 namespace lockstep::dist::detail {
@@ -13,7 +14,7 @@ namespace lockstep::dist::detail {
 // rank 0, answers dials, and turns the first failure anywhere into the same error on every rank.
 class Monitor {
  public:
-  Monitor(const Settings& settings, Meeting meeting, Health& health, Mesh& mesh);
+  Monitor(const Settings& settings, Meeting meeting, Health& health, Mesh& mesh, Tracing* tracing);
   ~Monitor();
 
   // The engine is checked with each heartbeat, and aborted if the job fails. It outlives this.
@@ -40,6 +41,7 @@ class Monitor {
   Meeting meeting_;
   Health& health_;
   Mesh& mesh_;
+  Tracing* tracing_;            // May be null.
   std::optional<Judge> judge_;  // On rank 0.
   std::atomic<Engine*> engine_{nullptr};
 

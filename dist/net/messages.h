@@ -5,7 +5,8 @@
 #include <tuple>
 #include <vector>
 
-// All that ranks say to each other, apart from tensors. Rank 0 is the coordinator.
+// All that ranks say to each other, apart from tensors and traces (trace/delivery.h). Rank 0 is the
+// coordinator.
 namespace lockstep::dist::detail {
 
 // Raise it with any change to this file, to a frame, or to the steps of an algorithm.

@@ -115,6 +115,8 @@ void ExactSum::finish_across_ranks(int64_t global_rows) {
   for (const auto& [subtree, values] : terms) {
     sums.push_back(values);
     tree.push(subtree, [&](size_t i) {
+      const activity::Span span(
+          {.kind = activity::Event::Kind::combine, .name = "add", .additions = length});
       add_into(sums[i], sums[i + 1]);
       sums.pop_back();
     });

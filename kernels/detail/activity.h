@@ -21,11 +21,14 @@ const char* to_string(Phase phase);
 
 struct Event {
   enum class Kind : uint8_t {
-    phase,       // `name` is the phase's.
+    phase,       // `name` is the phase's, and `index` its number.
+    step,        // Made by the tracer itself.
+    call,        // The program's thread is inside the group, moving data or waiting for it.
     bucket,      // From a bucket being ready to its being reduced; `index` is the bucket.
     collective,  // While it runs; `name` is the op, `detail` the algorithm or engine.
     send,        // One transfer within a collective.
     receive,
+    combine,  // Additions that are part of no receive.
   };
   Kind kind;
   const char* name;  // Strings are literals.
@@ -34,7 +37,7 @@ struct Event {
   int64_t index = -1;     // For a transfer: the algorithm's round.
   int peer = -1;
   int64_t offset = 0, bytes = 0;  // The part of the tensor, in bytes.
-  int64_t additions = 0;          // Elements that a receive added in.
+  int64_t additions = 0;          // Elements that were added in.
   int64_t begin_ns = 0, end_ns = 0;
 };
 
@@ -79,7 +82,9 @@ class PhaseScope {
  public:
   explicit PhaseScope(Phase entered)
       : outer_(phase.load(std::memory_order_relaxed)),
-        span_({Event::Kind::phase, to_string(entered)}) {
+        span_({.kind = Event::Kind::phase,
+               .name = to_string(entered),
+               .index = static_cast<int64_t>(entered)}) {
     phase.store(entered, std::memory_order_relaxed);
   }
   ~PhaseScope() { phase.store(outer_, std::memory_order_relaxed); }

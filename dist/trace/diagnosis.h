@@ -1,0 +1,16 @@
+#pragma once
+
+#include <map>
+
+#include "lockstep/dist/profiler.h"
+#include "lockstep/dist/trace/ledger.h"
+
+namespace lockstep::dist::detail {
+
+// Compares the accounts, which go by rank. A rank without one gets zeros, and is not judged.
+Profile diagnose(const std::map<int, Account>& accounts, const GroupInfo& info);
+
+// To about three digits, without the unit.
+std::string milliseconds(double seconds);
+
+}  // namespace lockstep::dist::detail

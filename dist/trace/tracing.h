@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+
+#include "lockstep/dist/monitor/health.h"
+#include "lockstep/dist/setup/rendezvous.h"
+#include "lockstep/dist/trace/delivery.h"
+#include "lockstep/dist/trace/recorder.h"
+#include "lockstep/dist/trace/subscription.h"
+
+namespace lockstep::dist::detail {
+
+// A group's trace, from its setup to the file that rank 0 writes.
+class Tracing {
+ public:
+  // Null if no trace is wanted, or if another group of this process is being traced.
+  static std::unique_ptr<Tracing> create(const GroupInfo& info, Health& health,
+                                         const Meeting& meeting);
+  ~Tracing();
+
+  // On the monitor's thread.
+  void admit(Gate::Visitor& visitor);
+  // Before setup's last collective, so that rank 0 then knows whom to expect. Throws an InputError
+  // if rank 0 cannot write in the folder.
+  void connect();
+  void start();
+  // Waits for a bounded time, and tells of its troubles in notices: the job's own error matters
+  // more. Only the first call counts.
+  void finish(bool by_exception) noexcept;
+
+ private:
+  Tracing(const GroupInfo& info, Health& health, const Meeting& meeting);
+  TracePart own_part(const std::function<int64_t(int64_t)>& shared_ns) const;
+  void hand_in(double seconds);
+  void write(double seconds, const std::string& failure);
+
+  const GroupInfo& info_;
+  Health& health_;
+  const int rank_;
+  const Peer coordinator_;
+  const bool same_machine_;
+  const std::string session_;
+  const int64_t origin_ns_ = activity::now_ns();
+  std::filesystem::path folder_;
+  std::optional<Collector> collector_;  // On rank 0, unless it is alone.
+  std::optional<Courier> courier_;      // On the others, if rank 0 answered.
+  std::optional<Recorder> recorder_;
+  std::optional<Subscription> subscription_;
+};
+
+}  // namespace lockstep::dist::detail
