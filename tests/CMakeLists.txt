@@ -2,6 +2,7 @@
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 include(GoogleTest)
+set(test_timeout 300)  # Seconds. A suite may set its own.
 
 add_library(test_support STATIC)
 lockstep_sources(test_support support/*.cpp)
@@ -16,7 +17,7 @@ function(lockstep_test name)
   lockstep_sources(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support lockstep GTest::gtest_main)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-                       PROPERTIES TIMEOUT 300 LABELS ${name})
+                       PROPERTIES TIMEOUT ${test_timeout} LABELS ${name})
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)

@@ -7,6 +7,7 @@ endif()
 add_library(consumer OBJECT EXCLUDE_FROM_ALL consumer/main.cpp)
 target_link_libraries(consumer PRIVATE lockstep)
 
+set(test_timeout 1000)
 lockstep_test(package_tests *.cpp)
 target_compile_definitions(package_tests PRIVATE CMAKE_COMMAND="${CMAKE_COMMAND}"
   CPACK_COMMAND="${CMAKE_CPACK_COMMAND}" CXX_COMPILER="${CMAKE_CXX_COMPILER}")

@@ -8,7 +8,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr double kBuildDeadline = 280;
+constexpr double kBuildDeadline = 900;
 
 class Package : public testing::Test {
  protected:
@@ -41,8 +41,11 @@ class Package : public testing::Test {
   void build_and_train(const std::string& compiler, Args settings) {
     const std::string build = folder_ / "build";
     settings.insert(settings.begin(), {CMAKE_COMMAND, "-S", project_, "-B", build});
-    ASSERT_TRUE(succeeds(settings, {{"CXX", compiler}}));
-    ASSERT_TRUE(succeeds({CMAKE_COMMAND, "--build", build, "--parallel", "2"}));
+    const Env env{{"CXX", compiler},
+                  {"CMAKE_CXX_COMPILER_LAUNCHER", find_tool("ccache").value_or("")},
+                  {"CCACHE_BASEDIR", folder_.path()}};
+    ASSERT_TRUE(succeeds(settings, env));
+    ASSERT_TRUE(succeeds({CMAKE_COMMAND, "--build", build, "--parallel", "2"}, env));
     fs::rename(build + "/my_trainer", folder_ / "my_trainer");
     fs::remove_all(build);
     expect_training();
@@ -110,7 +113,7 @@ TEST_F(Package, InstalledProgramsNeedNeitherCheckoutNorBuild) {
 }
 
 // With clang++ if there is one, so that all of the library meets a second compiler. Unoptimized and
-// as one unit, to take seconds rather than minutes.
+// as one unit, as it is the slowest build among the tests.
 TEST_F(Package, FetchContentBuildsItFromAGitUrl) {
   if (!find_tool("git")) GTEST_SKIP() << "git is not installed";
   if (exists(fs::path(LOCKSTEP_BINARY_DIR) / "_deps")) {
