@@ -19,6 +19,14 @@ list(FILTER command_sources EXCLUDE REGEX "^(cli|lessons|bench/peers)/")
 lockstep_app_code(app_commands STATIC ${command_sources})
 target_link_libraries(app_commands PUBLIC app_cli lockstep_utf8proc $<TARGET_NAME_IF_EXISTS:lockstep_pcre2>)
 
+# The report's HTML, CSS and JavaScript go into the command.
+file(GLOB page_files CONFIGURE_DEPENDS explain/page/*)
+set(page_source ${CMAKE_CURRENT_BINARY_DIR}/explain_page.cpp)
+add_custom_command(OUTPUT ${page_source} DEPENDS ${page_files} explain/embed.cmake VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=${page_source} -P ${CMAKE_CURRENT_SOURCE_DIR}/explain/embed.cmake)
+target_sources(app_commands PRIVATE ${page_source})
+set_source_files_properties(${page_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 lockstep_app_code(app_main OBJECT main.cpp)
 add_executable(lockstep_command)
 target_link_libraries(lockstep_command PRIVATE app_main app_commands lockstep)

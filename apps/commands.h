@@ -8,6 +8,7 @@ namespace lockstep::apps {
 void add_run(cli::Command& parent);
 void add_doctor(cli::Command& parent);
 void add_predict(cli::Command& parent);
+void add_explain(cli::Command& parent);
 void add_train(cli::Command& parent);
 void add_bench_step(cli::Command& parent);
 void add_bench_allreduce(cli::Command& parent);

@@ -7,6 +7,7 @@ int main(int argc, char** argv) {
   add_run(command);
   add_train(command);
   add_predict(command);
+  add_explain(command);
   auto& bench = command.subcommand("bench", "Measure speed");
   add_bench_step(bench);
   add_bench_allreduce(bench);

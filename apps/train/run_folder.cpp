@@ -81,7 +81,7 @@ RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(nullptr, 
 
 void RunFolder::clear(const fs::path& init) const {
   if (file_of_a_run(path_) == nullptr) return;
-  fs::remove(path_ / kCheckpoint);
+  for (const char* name : {kCheckpoint, "trace.json", "report.html"}) fs::remove(path_ / name);
   TensorBoardWriter::remove_files(path_);
   std::error_code absent;
   if (fs::equivalent(init, path_, absent) || fs::equivalent(init, path_ / kWeightFiles[0], absent))
