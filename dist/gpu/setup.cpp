@@ -197,6 +197,7 @@ std::unique_ptr<Engine> choose_engine(const SetupContext& context,
     info.backend_reason = obstacle;
     tell_once(info, "reducing through the host: " + obstacle);
   }
+  if (asked == Backend::mpi) info.reduces_on = "the CPU, through Lockstep's own transports";
   info.reduces_on += ", on copies in pinned host memory";
   return make_staged_engine();
 }

@@ -79,12 +79,21 @@ LOCKSTEP_DEVICE Quad<T> load(const T* at, int64_t left, T filler = {}, int64_t s
   return quad;
 }
 
+// Through an intrinsic, since nvcc merges a plain assignment with the scalar path beside it.
+template <class T>
+LOCKSTEP_DEVICE void store_whole_quad(T* at, const Quad<T>& quad) {
+  if constexpr (sizeof quad == sizeof(uint4) || sizeof quad == sizeof(uint2)) {
+    std::conditional_t<sizeof quad == sizeof(uint4), uint4, uint2> bits;
+    memcpy(&bits, &quad, sizeof bits);
+    __stwb(reinterpret_cast<decltype(bits)*>(at), bits);
+  } else {
+    *reinterpret_cast<Quad<T>*>(at) = quad;
+  }
+}
+
 template <class T>
 LOCKSTEP_DEVICE void store(T* at, int64_t left, const Quad<T>& quad, int64_t stride = 1) {
-  if (is_whole_quad(at, left, stride)) {
-    *reinterpret_cast<Quad<T>*>(at) = quad;
-    return;
-  }
+  if (is_whole_quad(at, left, stride)) return store_whole_quad(at, quad);
   for (int i = 0; i < 4; ++i) {
     if (i < left) at[i * stride] = quad[i];
   }

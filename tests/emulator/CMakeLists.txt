@@ -8,23 +8,27 @@ endif()
 
 set(cuda_dir ${PROJECT_SOURCE_DIR}/kernels/cuda)
 file(GLOB kernels CONFIGURE_DEPENDS ${cuda_dir}/*.cu)
-add_library(emulated_gpu OBJECT ${kernels} ${cuda_dir}/blas.cpp ${cuda_dir}/gate.cpp
-                                ${cuda_dir}/nccl.cpp ${cuda_dir}/runtime.cpp)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+add_library(emulated_kernels OBJECT ${kernels})
+add_library(emulated_gpu OBJECT ${cuda_dir}/blas.cpp ${cuda_dir}/gate.cpp ${cuda_dir}/nccl.cpp
+                                ${cuda_dir}/runtime.cpp)
 lockstep_sources(emulated_gpu *.cpp)
-target_include_directories(emulated_gpu PRIVATE include ${PROJECT_SOURCE_DIR})
-target_link_libraries(emulated_gpu PRIVATE lockstep_internal)
-target_compile_options(emulated_gpu PRIVATE -O1)
+lockstep_library(lockstep_emulated)
+foreach(target emulated_kernels emulated_gpu)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(${target} PRIVATE include ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${target} PRIVATE lockstep_internal)
+  target_compile_options(${target} PRIVATE -O1)
+  target_sources(lockstep_emulated PRIVATE $<TARGET_OBJECTS:${target}>)
+endforeach()
+target_compile_options(emulated_kernels PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas
+                                                $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 # A misaligned vector load stops a GPU, so it stops the emulator too.
-set(kernel_options -fno-strict-aliasing -Wno-unknown-pragmas
-                   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 if(NOT LOCKSTEP_SANITIZE)
-  list(APPEND kernel_options -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+  target_compile_options(emulated_kernels PRIVATE -fsanitize=alignment
+                                                  -fsanitize-undefined-trap-on-error)
   set_source_files_properties(blas.cpp PROPERTIES COMPILE_OPTIONS -O3)
 endif()
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
-
-lockstep_library(lockstep_emulated)
-target_sources(lockstep_emulated PRIVATE $<TARGET_OBJECTS:emulated_gpu>)
 
 if(TARGET app_toy_ddp)
   add_executable(toy_ddp_emulated)

@@ -141,6 +141,17 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return bits;
 }
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+template <class Vector>
+void __stwb(Vector* address, Vector value) {
+  *address = value;
+}
+
 inline int __ffs(unsigned bits) { return __builtin_ffs(static_cast<int>(bits)); }
 inline float __fmaf_rn(float a, float b, float c) { return a * b + c; }
 
