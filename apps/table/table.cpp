@@ -77,6 +77,7 @@ Dialect find_dialect(std::string_view text, const std::string& source,
                      const std::vector<std::string>& names) {
   std::set<std::string> expected;
   for (const std::string& name : names) expected.insert(fold(name));
+  expected.erase("");  // Would match any empty cell.
   // Excel's "sep=;" line.
   if (text.size() > 5 && fold(text.substr(0, 4)) == "sep=" &&
       (text[5] == '\n' || text[5] == '\r') && text[4] != '\n' && text[4] != '\r')
