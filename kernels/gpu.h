@@ -30,8 +30,9 @@ struct Survey {
 const Survey& survey();
 inline bool available() { return survey().problem.empty(); }
 
-// Makes this card the one that Device::cuda means; without a call it is the first that works. Rank
-// setup does this. Throws if the card cannot be used, or if the process already uses another.
+// Makes this card the one that Device::cuda means, as rank setup does. Without a call it follows
+// from a launcher's local rank, or is the first that works. Throws if the card cannot be used, or
+// if the process already uses another.
 void select(int index);
 // Empty until a card is selected or used.
 std::optional<int> selected();
