@@ -74,7 +74,7 @@ double distance(const std::string& bytes, const NamedTensors& expected) {
   for (const auto& [name, value] : expected) {
     const double share =
         std::sqrt(sum(pow(actual[name] - value, 2)).item() / sum(pow(value, 2)).item());
-    if (!(share <= largest)) largest = share;
+    if (std::isnan(share) || share > largest) largest = share;
   }
   return largest;
 }
