@@ -84,7 +84,8 @@ TEST_F(DataCommands, SourcesRefuseWhatCannotBeLearned) {
       {{path("lone.npy")}, "has x but no y"},
       {{path("")}, "neither x.npy nor train-images"},
       {{path("missing.csv")}, "No such file"},
-      {{file("t.csv", "a,b\n1,\n")}, "--target must name the column to predict: \"a\", \"b\""},
+      {{file("t.csv", "a,b\n1,\n2,3\n4,5\n")},
+       "--target must name the column to predict: \"a\", \"b\""},
       {{path("t.csv"), good, "b"}, "--test-data must be one too"}};
   for (const auto& bad : cases) {
     EXPECT_TRUE(throws([&] { apps::load_source(bad.first); }, {bad.second}));
