@@ -13,6 +13,10 @@ template <class T>
 LOCKSTEP_INLINE T select(bool condition, T yes, T no) {
   return condition ? yes : no;
 }
+template <class T>
+LOCKSTEP_INLINE auto is_number(T x) {
+  return x == x;  // NOLINT(misc-redundant-expression): false for NaN.
+}
 LOCKSTEP_INLINE float exp_of(float x) { return expf(x); }
 LOCKSTEP_INLINE float log_of(float x) { return logf(x); }
 LOCKSTEP_INLINE float log1p_of(float x) { return log1pf(x); }
@@ -145,10 +149,10 @@ struct Div {
   LOCKSTEP_FUNCTION value(T a, T b) { return a / b; }
 };  // Only floats reach it.
 struct Max {
-  LOCKSTEP_FUNCTION value(T a, T b) { return select(a < b, b, select(b == b, a, b)); }
+  LOCKSTEP_FUNCTION value(T a, T b) { return select(a < b, b, select(is_number(b), a, b)); }
 };
 struct Min {
-  LOCKSTEP_FUNCTION value(T a, T b) { return select(b < a, b, select(b == b, a, b)); }
+  LOCKSTEP_FUNCTION value(T a, T b) { return select(b < a, b, select(is_number(b), a, b)); }
 };
 
 #undef LOCKSTEP_FUNCTION

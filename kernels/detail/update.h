@@ -38,7 +38,7 @@ struct Sweep {
 
 LOCKSTEP_INLINE bool takes_step(const Segment& segment, float gradient_scale) {
   return segment.gradient != nullptr && (segment.used == nullptr || *segment.used != 0) &&
-         gradient_scale - gradient_scale == 0;
+         abs_of(gradient_scale) < INFINITY;
 }
 
 // `step` counts from 1. `velocity` is read and written only if there is momentum.

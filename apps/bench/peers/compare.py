@@ -131,7 +131,7 @@ class Comparison:
                 "With the loader over without")  # fmt: skip
         for model in self.args.models:
             micro = ("--micro-batch", {"toy": 5, "gpt": 2}.get(model, 16))
-            runs = [
+            runs: list[tuple[Any, ...]] = [
                 (1, 1),
                 (2, 1),
                 (2, 1, *micro),

@@ -85,7 +85,7 @@ LOCKSTEP_INLINE Vec sqrt_of(Vec x) { return packet::psqrt(x.lanes); }
 LOCKSTEP_INLINE Vec log_of(Vec x) { return packet::plog(x.lanes); }
 LOCKSTEP_INLINE Vec log1p_of(Vec x) { return packet::generic_plog1p(x.lanes); }
 LOCKSTEP_INLINE Vec tanh_of(Vec x) {
-  return select(x == x, packet::generic_fast_tanh_float(x.lanes), x);
+  return select(is_number(x), packet::generic_fast_tanh_float(x.lanes), x);
 }
 
 // Eigen's stops at a denormal, and a masked score must give an exact zero.
