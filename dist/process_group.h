@@ -39,6 +39,14 @@ struct Message {
 class Work {
  public:
   Work() = default;  // Already finished.
+  Work(const Work&) = default;
+  Work(Work&&) = default;
+  Work& operator=(Work other) noexcept {
+    job_.swap(other.job_);
+    group_.swap(other.group_);
+    return *this;
+  }
+
   // For GPU tensors it is the compute stream that waits for the data, not the host.
   void wait() const;
   // Moves the queue along without blocking. True if wait() would return at once.
@@ -47,7 +55,7 @@ class Work {
  private:
   friend class ProcessGroup;
   std::shared_ptr<detail::Group> group_;
-  std::shared_ptr<detail::Job> job_;
+  std::shared_ptr<detail::Job> job_;  // Must go before its group does.
 };
 
 struct RankInfo {

@@ -29,6 +29,7 @@ Group::Group(const Settings& settings)
     if (tracing_) tracing_->start();
   } catch (const std::exception& error) {
     abort(error.what());
+    abandon_mpi();
     throw;
   }
 }

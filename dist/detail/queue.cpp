@@ -15,6 +15,7 @@ constexpr int64_t kKeepCoreNs = 20'000;
 constexpr int64_t kCallerSpinNs = 2'000'000;
 constexpr int64_t kThreadSpinNs = 50'000;
 constexpr int kPassesPerClockReading = 16;
+constexpr int64_t kTimeSliceNs = 1'000'000, kLongestCrowdNs = 500'000'000;
 
 // An engine wakes nobody. After this long without news it is asked only once a millisecond.
 constexpr int64_t kEngineSpinNs = 500'000'000;
@@ -196,12 +197,21 @@ void Queue::drive(Finished finished, int64_t spin_ns) {
     if (idle_since == 0) idle_since = now;
     if (now - idle_since < std::min(spin_ns, kKeepCoreNs)) {
       idle_passes = 0;
-    } else if (now - idle_since < (awaits_engine_ ? kEngineSpinNs : spin_ns)) {
-      std::this_thread::yield();
+    } else if (awaits_engine_ ? now - idle_since < kEngineSpinNs
+                              : now - idle_since < spin_ns && now > crowded_until_ns_) {
+      offer_core(now);
     } else {
       sleep();
     }
   }
+}
+
+// If another program takes the offer it keeps the core for a whole time slice, whereas a sleeper
+// gets its core back as soon as it is woken. So after such a loss, waits sleep for a while.
+void Queue::offer_core(int64_t now) {
+  std::this_thread::yield();
+  const int64_t lost = activity::now_ns() - now;
+  if (lost > kTimeSliceNs) crowded_until_ns_ = now + lost + std::min(20 * lost, kLongestCrowdNs);
 }
 
 // Turns whatever goes wrong into the job's failure.

@@ -58,6 +58,7 @@ class Queue {
   void serve_in_background();
   template <class Finished>
   void drive(Finished finished, int64_t spin_ns);
+  void offer_core(int64_t now);
   bool pass();
   bool guarded_pass();
   bool advance(Job& job, bool may_launch);
@@ -78,6 +79,7 @@ class Queue {
   std::deque<std::shared_ptr<Job>> jobs_;
   int64_t sequence_;
   bool awaits_engine_ = false;  // In the last pass.
+  int64_t crowded_until_ns_ = 0;
   std::atomic<bool> has_jobs_{false};
 
   std::atomic<int> callers_at_door_{0};

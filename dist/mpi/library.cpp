@@ -11,7 +11,7 @@
 namespace lockstep::dist::detail {
 namespace {
 
-std::atomic<bool> mpi_is_abandoned{false};
+std::atomic<bool> mpi_is_started{false}, mpi_is_abandoned{false};
 
 // By name first, so that the loader's search path can choose among installations. Its plug-ins
 // need its symbols, hence RTLD_GLOBAL.
@@ -38,6 +38,7 @@ int start_mpi() {
     LOCKSTEP_MPI(MPI_Init_thread, nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
     std::atexit(finalize_mpi);
   }
+  mpi_is_started = true;
   return started && level < MPI_THREAD_MULTIPLE ? MPI_THREAD_SINGLE : level;
 }
 
@@ -119,6 +120,6 @@ std::unique_ptr<Noticeboard> make_mpi_board(const Settings& settings) {
   return std::make_unique<MpiBoard>();
 }
 
-void abandon_mpi() { mpi_is_abandoned = true; }
+void abandon_mpi() { mpi_is_abandoned = mpi_is_started.load(); }
 
 }  // namespace lockstep::dist::detail
