@@ -42,7 +42,8 @@ void plan_collective(Plan& plan, const Signature& signature, Slice input, Slice 
 }  // namespace
 
 Algorithm choose_algorithm(size_t bytes, int world_size) {
-  if (world_size == 2) return Algorithm::direct;
+  // Two ranks send the same either way: the ring waits twice, but each rank adds only half.
+  if (world_size == 2) return bytes <= 128 << 10 ? Algorithm::direct : Algorithm::ring;
   if (world_size <= 8 && bytes * (world_size - 1) <= 32 << 10) return Algorithm::direct;
   // The ring wins once its chunks are long enough to hide the wait for each of its many hops.
   return bytes / world_size < 64 << 10 ? Algorithm::halving_doubling : Algorithm::ring;
