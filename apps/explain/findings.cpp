@@ -23,9 +23,10 @@ void judge_loss(const Metrics& metrics, Findings& findings) {
   const std::vector<Band> tenths = thin_out(metrics.loss, 10);
   const double first = tenths.front().mean, last = tenths.back().mean;
   const bool fell = last < first - 0.02 * std::abs(first);
-  findings.push_back(fmt::format(
-      "The loss {} {:.4g} at the start to {:.4g} at the end.{}", fell ? "fell from" : "went from",
-      first, last, fell ? "" : " That is no real gain: try more steps, or another learning rate."));
+  findings.push_back(
+      fmt::format("The loss {} {:.4g} to {:.4g}, comparing the first and last tenths of the run.{}",
+                  fell ? "fell from" : "went from", first, last,
+                  fell ? "" : " That is no real gain: try more steps, or another learning rate."));
 }
 
 void judge_test_loss(const Metrics& metrics, Findings& findings) {
@@ -78,9 +79,9 @@ void note_missing_ranks(const Trace& trace, Findings& findings) {
     if (!trace.ranks[rank].traced) missing.push_back(rank);
   }
   if (missing.empty()) return;
-  findings.push_back(fmt::format("No trace came from rank {}, so what follows leaves {} out.",
-                                 fmt::join(missing, ", rank "),
-                                 missing.size() > 1 ? "them" : "it"));
+  findings.push_back(fmt::format(
+      "No trace came from rank {}, so time spent waiting for {} is shown as transferring.",
+      fmt::join(missing, ", rank "), missing.size() > 1 ? "them" : "it"));
 }
 
 }  // namespace

@@ -25,9 +25,8 @@ static int64_t ring_all_reduce(const dist::ProcessGroup& group, const Tensor& ch
     } else {
       incoming.copy_(arrived);  // The second hands the sums round.
     }
-    if (rank == 0)
-      fmt::print("rank 0 after hop {}: {}\n", hop + 1,
-                 fmt::join(chunks.select(1, 0).to_vector(), " "));
+    const std::vector<float> firsts = chunks.select(1, 0).to_vector();
+    if (rank == 0) fmt::print("rank 0 after hop {}: {}\n", hop + 1, fmt::join(firsts, " "));
   }
   return sent;
 }

@@ -150,7 +150,10 @@ bool Queue::test(Job& job) {
   if (job.is_done()) return true;
   health_.throw_if_failed();
   // The caller may be polling in a loop, on a core that another rank needs.
-  if (!pace_.may_spin) std::this_thread::yield();
+  if (!pace_.may_spin) {
+    const activity::Span span(kBlockingCall);
+    std::this_thread::yield();
+  }
   return false;
 }
 

@@ -154,7 +154,9 @@ Profile diagnose(const std::map<int, Account>& accounts, const GroupInfo& info) 
     profile.ranks[rank] = mean_step(account, least.exposed);
   }
   judge_ranks(profile, accounts);
-  if (info.device == Device::cuda) {
+  if (accounts.size() < profile.ranks.size()) {
+    profile.findings.clear();  // The rank that is missing may be the one that all waited for.
+  } else if (info.device == Device::cuda) {
     profile.findings.emplace_back(
         "These are the host's times. It only queues the GPU's work, and its waits for the results "
         "count as other; how much communication the GPU hid cannot be seen from here.");

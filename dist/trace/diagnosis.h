@@ -7,7 +7,8 @@
 
 namespace lockstep::dist::detail {
 
-// Compares the accounts, which go by rank. A rank without one gets zeros, and is not judged.
+// Compares the accounts, which go by rank. A rank without one gets zeros, and then there are no
+// findings.
 Profile diagnose(const std::map<int, Account>& accounts, const GroupInfo& info);
 
 // To about three digits, without the unit.

@@ -23,7 +23,7 @@ function painted(target, color) {
 
 const swatch = (color) => painted(element("span", "swatch"), color);
 const themed = (name) => `var(--${name})`;
-const rankColor = (rank) => `hsl(${(215 + rank * 137.5) % 360} 62% 58%)`;
+const rankColor = (rank) => `hsl(${(215 + rank * 137.5) % 360} 55% 56%)`;
 
 function fillLegend(id, entries) {
   byId(id).replaceChildren(

@@ -125,7 +125,7 @@ function showCollective(trace, excerpt, { sequence, method }) {
 }
 
 function whyNoPlayer(trace, reductions) {
-  if (!reductions.length) return "There was no all-reduce in this part of the run.";
+  if (!reductions.length) return "No all-reduce finished in this part of the run.";
   if (trace.engine_hides_transfers) {
     return `${trace.backend.toUpperCase()} is handed these buckets, and the engine hides the rest: how it cuts ` +
       "them, and which rank sends and adds what. Run with --backend tcp to see every transfer.";

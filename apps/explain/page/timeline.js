@@ -45,7 +45,7 @@ function showTimeline(trace, excerpt) {
   const span = largest(slices.map((slice) => slice.begin + slice.duration)) - start || 1;
   const has = (category) => slices.some((slice) => slice.category === category);
   const lanes = [["program", ["phase", "call"]]];
-  const legend = PHASE_COLORS.map((name) => [name, name]);
+  const legend = PHASE_COLORS.map((name) => [name, name === "waiting" ? "waiting for a collective" : name]);
   if (has("collective")) {
     lanes.push(["buckets", [has("bucket") ? "bucket" : "collective"]]);
     legend.push(["bucket", has("bucket") ? "bucket, from ready to reduced" : "collective"]);

@@ -1,0 +1,11 @@
+if(NOT LOCKSTEP_APPS)
+  return()
+endif()
+
+lockstep_test(explain_tests *.cpp)
+add_dependencies(explain_tests lockstep_command toy_ddp)
+file(GLOB lessons CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/apps/lessons/*.cpp)
+foreach(source IN LISTS lessons)
+  get_filename_component(lesson ${source} NAME_WE)
+  add_dependencies(explain_tests ${lesson})
+endforeach()
