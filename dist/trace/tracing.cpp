@@ -132,6 +132,10 @@ void Tracing::write(double seconds, const std::string& failure) {
   auto parts = collector_ ? collector_->collect(seconds) : std::map<int, TracePart>();
   parts[0] = std::move(own);
   const std::filesystem::path path = folder_ / next_trace_name();
+  // A command that was refused must not cost the user an earlier run's trace.
+  if (!failure.empty() && parts[0].account.steps == 0 && std::filesystem::exists(path)) {
+    return log_notice(fmt::format("{} is left as it was, since no step was taken", path.string()));
+  }
   write_trace_file(path, parts, info_, failure);
 
   std::vector<int> missing;

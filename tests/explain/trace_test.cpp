@@ -154,6 +154,20 @@ TEST(Trace, SurvivesADeadOrFrozenRankAndLeavesItsErrorAlone) {
   }
 }
 
+TEST(Trace, OutlastsACommandThatIsRefused) {
+  const TempDir folder;
+  Args train = {program("lockstep"), "train",   "toy",         "--data",  "synthetic",
+                "--steps",           "2",       "--nproc",     "2",       "--out",
+                folder.path(),       "--trace", folder.path(), "--resume"};
+  ASSERT_EQ(run(train).code, 0);
+  const std::string before = read_file(folder / "trace.json");
+  train.insert(train.end(), {"--batch", "7"});
+  const Outcome outcome = run(train);
+  EXPECT_EQ(outcome.code, 2) << outcome;
+  EXPECT_TRUE(contains(outcome.err, {"batch size", "left as it was"}));
+  EXPECT_EQ(read_file(folder / "trace.json"), before);
+}
+
 TEST(Trace, RefusesAFolderThatCannotBeMade) {
   const TempDir folder;
   write_file(folder / "file", "");
