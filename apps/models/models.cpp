@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kLargestModelSize = int64_t{1} << 24;  // Of any one size in a spec.
 constexpr double kMostParameters = 2e9;
+constexpr char kModelFormatVersion[] = "1";
 
 void check_model_size(const char* what, int64_t size) {
   if (size < 1 || size > kLargestModelSize) {
@@ -22,11 +23,11 @@ void check_model_size(const char* what, int64_t size) {
 }
 
 void check_images(const Shape& input) {
-  if (input.size() < 2 || input.size() > 3 || input.back() < Cnn::kSmallestSide ||
-      input[input.size() - 2] < Cnn::kSmallestSide) {
+  if (input.size() < 2 || input.size() > 3 ||
+      std::min(Cnn::image_shape(input)[1], Cnn::image_shape(input)[2]) < Cnn::kSmallestSide) {
     refuse(
-        "cnn takes images of [channels, height, width], at least {0} by {0}, but a row of this "
-        "data has shape {1}. Try mlp",
+        "cnn takes images of [channels, height, width], or with up to 4 channels last, at least "
+        "{0} by {0}, but a row of this data has shape {1}. Try mlp",
         Cnn::kSmallestSide, to_string(input));
   }
 }
@@ -37,7 +38,7 @@ double count_weights(const ModelSpec& spec) {
   const double width = real(spec.width), last_layer = width * real(spec.outputs);
   if (spec.name == "cnn") {
     const double channels = real(spec.channels);
-    return 9 * channels * (2 * channels + real(spec.input.size() == 3 ? spec.input[0] : 1)) +
+    return 9 * channels * (2 * channels + real(Cnn::image_shape(spec.input)[0])) +
            real(Cnn::pooled_features(spec)) * width + last_layer;
   }
   return real(spec.input.numel()) * width + real(spec.layers - 1) * width * width + last_layer;
@@ -73,6 +74,10 @@ ModelSpec read_spec(const Metadata& metadata) {
   const auto size = [](const std::string& word) {
     return cli::parse_integer(word, 0, kLargestModelSize);
   };
+  if (text("model_version") != kModelFormatVersion) {
+    refuse("it has format version {:.20}, but this Lockstep reads version {}; use a newer one",
+           text("model_version"), kModelFormatVersion);
+  }
   ModelSpec spec{.name = text("model"),
                  .outputs = size(text("outputs")),
                  .classifies = text("predicts") == "classes",
@@ -106,7 +111,8 @@ void save_model(const std::filesystem::path& folder, const ModelSpec& spec,
   std::string input;
   for (int64_t size : spec.input) input += fmt::format("{}{}", input.empty() ? "" : " ", size);
   save_safetensors(folder / "model.safetensors", model.state_dict(),
-                   {{"model", spec.name},
+                   {{"model_version", kModelFormatVersion},
+                    {"model", spec.name},
                     {"input", input},
                     {"outputs", std::to_string(spec.outputs)},
                     {"predicts", spec.classifies ? "classes" : "numbers"},
