@@ -76,12 +76,16 @@ Arrays open_any_arrays(const fs::path& path, nn::Split split) {
 
 bool holds_arrays(const fs::path& path) { return array_format_of(path) != ArrayFormat::none; }
 
-Arrays open_arrays(const fs::path& path, nn::Split split) {
+Arrays open_arrays(const fs::path& path, nn::Split split, table::Notices& notices) {
   Arrays arrays = open_any_arrays(path, split);
   StoredArray::Layout layout = arrays.x.values.layout();
   if (layout.shape.empty() || layout.shape.numel() == 0)
     refuse("{}: x has the shape {}, but needs at least one row of numbers", path.string(),
            to_string(layout.shape));
+  if (layout.encoding == Encoding::u8 && arrays.x.divisor == 1)
+    notices.push_back(path.string() +
+                      ": x holds bytes, which are used as they are. Pixels train better, and match "
+                      "IDX images, if they are saved as x.astype('float32') / 255");
   if (layout.shape.size() == 1) layout.shape.push_back(1);
   arrays.x.values = {layout, arrays.x.values.bytes()};
   return arrays;

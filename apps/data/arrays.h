@@ -1,5 +1,6 @@
 #pragma once
 
+#include "apps/table/table.h"
 #include "lockstep/nn/data/idx.h"
 
 // Data that is arrays already: IDX, npy and safetensors.
@@ -13,6 +14,6 @@ struct Arrays {
 // False for a file that can only be a table, and for one that is not there.
 bool holds_arrays(const std::filesystem::path& path);
 // A folder of IDX files without a test split gives its training split instead.
-Arrays open_arrays(const std::filesystem::path& path, nn::Split split);
+Arrays open_arrays(const std::filesystem::path& path, nn::Split split, table::Notices& notices);
 
 }  // namespace lockstep::apps

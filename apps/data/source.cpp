@@ -6,6 +6,7 @@
 #include "apps/data/arrays.h"
 #include "apps/data/synthetic.h"
 #include "apps/table/encode.h"
+#include "apps/table/text.h"
 #include "lockstep/kernels/log.h"
 
 namespace lockstep::apps {
@@ -54,8 +55,9 @@ StoredArray targets_of(const Arrays& arrays, const std::string& path) {
 }
 
 // Its rows are in `train`, whichever split they are.
-Source read_array_source(const std::string& path, nn::Split split, int64_t class_limit) {
-  const Arrays arrays = open_arrays(path, split);
+Source read_array_source(const std::string& path, nn::Split split, int64_t class_limit,
+                         table::Notices& notices) {
+  const Arrays arrays = open_arrays(path, split, notices);
   const StoredArray y = targets_of(arrays, path);
   Source source{{arrays.x.values.shape()}};
   source.input.erase(0);
@@ -71,22 +73,43 @@ std::string describe_problem(const Problem& problem) {
                      problem.classifies ? "classes" : fmt::format("{} outputs", problem.outputs));
 }
 
-void add_test_arrays(Source& source, const std::string& path) {
-  const Source test =
-      read_array_source(path, nn::Split::test, source.classifies ? source.outputs : kMostClasses);
+void add_test_arrays(Source& source, const std::string& path, table::Notices& notices) {
+  const Source test = read_array_source(path, nn::Split::test,
+                                        source.classifies ? source.outputs : kMostClasses, notices);
   if (describe_problem(test) != describe_problem(source))
     refuse("{}: the test data has {}, but the training data has {}", path, describe_problem(test),
            describe_problem(source));
   source.test = test.train;
 }
 
-Source read_table_source(const SourceOptions& options) {
-  table::Notices notices;
+// Starting weights mean nothing under other statistics or another order of categories.
+std::optional<table::Schema> schema_to_keep(const SourceOptions& options, table::Notices& notices) {
+  const std::filesystem::path path = options.init / table::Schema::kFileName;
+  std::error_code ignored;
+  if (options.init.empty() || !std::filesystem::exists(path, ignored)) return std::nullopt;
+  table::Schema schema = table::Schema::from_json(map_file(path).view(), path.string());
+  if (!options.target.empty() && table::fold(options.target) != table::fold(schema.target.name))
+    refuse(
+        "--target is {}, but the run in {} predicts {}. To take only its weights, give --init "
+        "its model.safetensors",
+        table::shown(options.target), options.init.string(), table::shown(schema.target.name));
+  notices.push_back("the columns, their scales and their categories are those of " + path.string());
+  return schema;
+}
+
+table::TrainingData read_training_table(const SourceOptions& options, const table::Options& rules,
+                                        table::Notices& notices) {
+  const std::optional<table::Schema> kept = schema_to_keep(options, notices);
+  const table::Table cells(map_file(options.data), options.data,
+                           {kept ? kept->target.name : options.target}, notices);
+  return kept ? table::follow_schema(cells, *kept, rules, options.seed, notices)
+              : table::learn_table(cells, options.target, rules, options.seed, notices);
+}
+
+Source read_table_source(const SourceOptions& options, table::Notices& notices) {
   table::Options rules = options.table;
   if (!options.test_data.empty()) rules.holdout = 0;
-  const table::TrainingData data =
-      table::learn_table({map_file(options.data), options.data, {options.target}, notices},
-                         options.target, rules, options.seed, notices);
+  const table::TrainingData data = read_training_table(options, rules, notices);
   const table::Schema& schema = data.schema;
   Source source{{{schema.inputs()}, schema.target.width(), schema.target.is_category()},
                 data.train,
@@ -99,28 +122,43 @@ Source read_table_source(const SourceOptions& options) {
         {map_file(options.test_data), options.test_data, schema.feature_names(), notices}, schema,
         true, rules.decimal, notices);
   }
-  if (!options.quiet)
-    for (const std::string& notice : notices) log_notice(notice);
+  return source;
+}
+
+Source read_source(const SourceOptions& options, table::Notices& notices) {
+  if (options.data.empty()) refuse("--data must name a file, a folder, or the word synthetic");
+  const bool synthetic = options.data == "synthetic";
+  if (!synthetic && !holds_arrays(options.data)) return read_table_source(options, notices);
+  if (!options.target.empty() || options.table != table::Options{})
+    refuse("--target and the other flags for tables do not apply to {}", options.data);
+
+  Source source = synthetic
+                      ? make_synthetic(options.synthetic, options.seed)
+                      : read_array_source(options.data, nn::Split::train, kMostClasses, notices);
+  if (!options.test_data.empty()) {
+    add_test_arrays(source, options.test_data, notices);
+  } else if (!synthetic && nn::has_idx_split(options.data, nn::Split::test)) {
+    add_test_arrays(source, options.data, notices);
+  }
   return source;
 }
 
 }  // namespace
 
 Source load_source(const SourceOptions& options) {
-  if (options.data.empty()) refuse("--data must name a file, a folder, or the word synthetic");
-  const bool synthetic = options.data == "synthetic";
-  if (!synthetic && !holds_arrays(options.data)) return read_table_source(options);
-  if (!options.target.empty() || options.table != table::Options{})
-    refuse("--target and the other flags for tables do not apply to {}", options.data);
-
-  Source source = synthetic ? make_synthetic(options.synthetic, options.seed)
-                            : read_array_source(options.data, nn::Split::train, kMostClasses);
-  if (!options.test_data.empty()) {
-    add_test_arrays(source, options.test_data);
-  } else if (!synthetic && nn::has_idx_split(options.data, nn::Split::test)) {
-    add_test_arrays(source, options.data);
+  table::Notices notices;
+  const auto tell = [&] {
+    if (options.quiet) return;
+    for (const std::string& notice : notices) log_notice(notice);
+  };
+  try {
+    Source source = read_source(options, notices);
+    tell();
+    return source;
+  } catch (const InputError&) {
+    tell();  // What was left out or merged may be the cause.
+    throw;
   }
-  return source;
 }
 
 void Source::save(const std::filesystem::path& folder) const {

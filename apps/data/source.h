@@ -22,8 +22,9 @@ struct SourceOptions {
   std::string test_data, target;
   uint64_t seed = 0;
   Problem synthetic;   // What "synthetic" makes.
-  bool quiet = false;  // Rank 0 alone says what it found in a table.
+  bool quiet = false;  // Rank 0 alone says what it found.
   table::Options table;
+  std::filesystem::path init;  // If it is a run's folder, a table keeps that run's schema.
 };
 
 // In both datasets "x" is f32 [input...], and "y" is an i64 class or f32 [outputs].

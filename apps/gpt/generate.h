@@ -15,6 +15,8 @@ struct PromptOptions {
   int64_t top_k = 0;       // Draws only from this many of the likeliest tokens; 0 for all.
   uint64_t seed = 0;
   Device device = Device::cpu;
+
+  bool operator==(const PromptOptions&) const = default;
 };
 
 // Whether the folder is for continue_text, and not for predicting rows.

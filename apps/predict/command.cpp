@@ -26,10 +26,18 @@ void add_prompt_flags(cli::Command& command, PredictFlags& flags) {
   command.flag("--seed", text.seed, "gpt: for drawing tokens");
 }
 
+void refuse_flags_of_the_other_kind(const PredictFlags& flags) {
+  if (flags.prompt && flags.rows != RowOptions{})
+    refuse("--keep, --probabilities and --decimal go with --data, not with --prompt");
+  if (!flags.prompt && flags.text != PromptOptions{})
+    refuse("--tokens, --temperature, --top-k and --seed go with --prompt, not with --data");
+}
+
 void run_predict(PredictFlags& flags) {
   const std::string folder = flags.folder.string();
   if (flags.prompt.has_value() != flags.rows.data.empty())
     refuse("predict takes either --data FILE, for rows, or --prompt TEXT, for a gpt");
+  refuse_flags_of_the_other_kind(flags);
   if (!std::filesystem::is_directory(flags.folder))
     refuse("{} is not a folder; give the --out folder of `lockstep train`", folder);
   if (holds_gpt(flags.folder) != flags.prompt.has_value())

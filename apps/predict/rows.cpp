@@ -62,7 +62,15 @@ bool fits_input(const Shape& row, const Shape& input) {
 
 Question question_from_arrays(const ModelSpec& spec, const RowOptions& options) {
   if (!options.keep.empty()) refuse("--keep copies columns of a table, but the model takes arrays");
-  const Arrays arrays = open_arrays(options.data, nn::Split::test);
+  if (spec.input.size() == 1 && std::filesystem::is_regular_file(options.data) &&
+      !holds_arrays(options.data))
+    refuse(
+        "{} is not an IDX, npy or safetensors file. If the model was trained on a table, put its "
+        "{} back beside model.safetensors",
+        options.data, table::Schema::kFileName);
+  table::Notices notices;
+  const Arrays arrays = open_arrays(options.data, nn::Split::test, notices);
+  for (const std::string& notice : notices) log_notice(notice);
   Shape row = arrays.x.values.shape();
   row.erase(0);
   if (!fits_input(row, spec.input))

@@ -14,6 +14,8 @@ struct RowOptions {
   bool probabilities = false;
   std::string decimal = "auto";
   Device device = Device::cpu;
+
+  bool operator==(const RowOptions&) const = default;
 };
 
 // Prints a header and one line of CSV for each row of the data, in the data's order.

@@ -8,14 +8,17 @@
 
 namespace lockstep::apps::table {
 
-NumberReader::NumberReader(const Table& table, std::string_view decimal, std::vector<size_t> others)
-    : table_(table), others_(std::move(others)) {
+NumberReader::NumberReader(const Table& table, std::string_view decimal, std::vector<size_t> others,
+                           char training_separator, Notices& notices)
+    : table_(table),
+      others_(std::move(others)),
+      like_training_table_(table.separator() == training_separator || table.columns() == 1),
+      notices_(notices) {
   if (decimal == "point") given_decimal_ = Value::kPointOrMonthFirst;
   if (decimal == "comma") given_decimal_ = Value::kCommaOrDayFirst;
 }
 
-std::vector<double> NumberReader::read(size_t index, const Column& column,
-                                       std::string_view advice) {
+std::vector<double> NumberReader::read(size_t index, Column& column, std::string_view advice) {
   const auto kind = column.type == Column::Type::date ? Value::Kind::date : Value::Kind::number;
   std::optional<Convention> convention = convention_of(index, kind);
   std::vector<double> values(table_.rows(), NAN);
@@ -30,17 +33,16 @@ std::vector<double> NumberReader::read(size_t index, const Column& column,
              advice);
 
     if (!convention && value.is_ambiguous()) convention = convention_of_file(kind);
-    // Where commas part the columns, 1.234 is as good as proof of a decimal point.
-    const bool plain_point = kind == Value::Kind::number &&
-                             (table_.separator() == ',' || table_.columns() == 1) &&
-                             cell.find(',') == std::string_view::npos;
-    if (!convention && value.is_ambiguous() && !plain_point) refuse_ambiguous(row, index, value);
+    if (!convention && value.is_ambiguous() &&
+        (column.convention == Value::kCommaOrDayFirst || !has_decimal_point(cell, value)))
+      convention = convention_of_training(row, index, column);
     const std::optional<double> reading = value.readings[convention.value_or(Convention{})];
     if (!reading)
       refuse("{}: {} does not fit --decimal {}", table_.place(row, index), shown(cell),
              convention == Value::kCommaOrDayFirst ? "comma" : "point");
     values[row] = *reading;
   }
+  column.convention = convention;
   return values;
 }
 
@@ -81,7 +83,29 @@ std::optional<Value::Convention> NumberReader::convention_of(size_t index, Value
   return std::nullopt;
 }
 
-void NumberReader::refuse_ambiguous(int64_t row, size_t index, const Value& value) const {
+// Where commas part the columns, 1.234 is as good as proof. So is $292,000 anywhere.
+bool NumberReader::has_decimal_point(std::string_view cell, const Value& value) const {
+  if (value.kind != Value::Kind::number) return false;
+  if (cell.find(',') == std::string_view::npos)
+    return table_.separator() == ',' || table_.columns() == 1;
+  constexpr std::string_view kCurrencies[] = {"$", "US$", "£", "¥", "₹", "₩"};
+  return std::count(std::begin(kCurrencies), std::end(kCurrencies), value.unit) > 0;
+}
+
+Value::Convention NumberReader::convention_of_training(int64_t row, size_t index,
+                                                       const Column& column) {
+  if (!like_training_table_ || !column.convention) refuse_ambiguous(row, index);
+  constexpr const char* kWays[2][2] = {{"a decimal point", "a decimal comma"},
+                                       {"the month first", "the day first"}};
+  const bool is_date = column.type == Column::Type::date;
+  notices_.push_back(fmt::format("{}: {} is read with {}, as in the training table",
+                                 table_.place(row, index), shown(table_.cell(row, index)),
+                                 kWays[is_date][*column.convention]));
+  return *column.convention;
+}
+
+void NumberReader::refuse_ambiguous(int64_t row, size_t index) const {
+  const Value value = read_value(table_.cell(row, index));
   const std::string place = table_.place(row, index), cell = shown(table_.cell(row, index));
   if (value.kind == Value::Kind::date)
     refuse("{}: {} is ambiguous: the day or the month could come first. Write dates as 2024-01-31.",

@@ -7,15 +7,16 @@
 namespace lockstep::apps::table {
 
 // Reads a table's columns of numbers or dates. Where a cell has two readings, its own column
-// decides, and then the other columns. It never guesses.
+// decides, then the other columns, and then the training table, if it had the same separator.
 class NumberReader {
  public:
   // `decimal` is auto, point or comma. `others` are the columns that count as evidence.
-  NumberReader(const Table& table, std::string_view decimal, std::vector<size_t> others);
+  NumberReader(const Table& table, std::string_view decimal, std::vector<size_t> others,
+               char training_separator, Notices& notices);
 
   // A value for each row, with NaN for a missing cell. Throws for any cell that is neither, and
-  // adds `advice` to that message.
-  std::vector<double> read(size_t index, const Column& column, std::string_view advice);
+  // adds `advice` to that message. Sets the column's convention to the one that was used.
+  std::vector<double> read(size_t index, Column& column, std::string_view advice);
 
  private:
   using Convention = Value::Convention;
@@ -24,11 +25,16 @@ class NumberReader {
   Proofs proofs_in(size_t index, Value::Kind kind) const;
   std::optional<Convention> convention_of_file(Value::Kind kind);
   std::optional<Convention> convention_of(size_t index, Value::Kind kind);
-  [[noreturn]] void refuse_ambiguous(int64_t row, size_t index, const Value& value) const;
+  bool has_decimal_point(std::string_view cell, const Value& value) const;
+  // The last resort: throws if there is none.
+  Convention convention_of_training(int64_t row, size_t index, const Column& column);
+  [[noreturn]] void refuse_ambiguous(int64_t row, size_t index) const;
 
   const Table& table_;
   std::optional<Convention> given_decimal_;
   std::vector<size_t> others_;
+  bool like_training_table_;
+  Notices& notices_;
   std::unordered_map<Value::Kind, std::optional<Convention>> file_conventions_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "apps/cli/refuse.h"
@@ -45,6 +46,8 @@ Rows rows_with_target(const Table& table, const Column& target, Notices& notices
 
 // Moves a random share of `rows` to the result. Both stay in the file's order.
 Rows hold_out(Rows& rows, double share, uint64_t seed) {
+  if (!(share >= 0 && share < 1))
+    refuse("--holdout is {}, but must be at least 0 and below 1", share);
   Generator random(seed, kHoldoutStream);
   auto wanted = static_cast<uint64_t>(share * static_cast<double>(rows.size()));
   Rows kept, held;
@@ -77,7 +80,7 @@ class Encoder {
           Notices& notices)
       : table_(table),
         schema_(schema),
-        numbers_(table, decimal, numeric_columns(with_targets)),
+        numbers_(table, decimal, numeric_columns(with_targets), schema.separator, notices),
         notices_(notices) {}
 
   Tensor features(const Rows* learn_from) {
@@ -248,8 +251,6 @@ std::string summarise(const Table& table, const Schema& schema, size_t train, si
 
 TrainingData learn_table(const Table& table, std::string_view target, const Options& options,
                          uint64_t seed, Notices& notices) {
-  if (!(options.holdout >= 0 && options.holdout < 1))
-    refuse("--holdout is {}, but must be at least 0 and below 1", options.holdout);
   Schema schema = type_columns(table, target, options, notices);
   const Rows labelled = rows_with_target(table, schema.target, notices);
   Rows train = labelled;
@@ -271,6 +272,16 @@ TrainingData learn_table(const Table& table, std::string_view target, const Opti
 
   notices.push_back(summarise(table, schema, train.size(), held.size()));
   const auto all = std::make_shared<TableDataset>(schema, codes, targets);
+  return {schema, nn::subset(all, train), held.empty() ? nullptr : nn::subset(all, held)};
+}
+
+TrainingData follow_schema(const Table& table, const Schema& schema, const Options& options,
+                           uint64_t seed, Notices& notices) {
+  const auto all = encode_table(table, schema, true, options.decimal, notices);
+  Rows train(all->size());
+  std::iota(train.begin(), train.end(), 0);
+  const Rows held = hold_out(train, options.holdout, seed);
+  notices.push_back(summarise(table, schema, train.size(), held.size()));
   return {schema, nn::subset(all, train), held.empty() ? nullptr : nn::subset(all, held)};
 }
 

@@ -17,6 +17,10 @@ struct TrainingData {
 TrainingData learn_table(const Table& table, std::string_view target, const Options& options,
                          uint64_t seed, Notices& notices);
 
+// Holds rows out, but keeps an earlier run's schema, which its weights depend on.
+TrainingData follow_schema(const Table& table, const Schema& schema, const Options& options,
+                           uint64_t seed, Notices& notices);
+
 // Another table with the schema's columns. With targets, its rows without one are left out.
 // Without, every row is there, and samples have only "x".
 std::shared_ptr<const nn::Dataset> encode_table(const Table& table, const Schema& schema,

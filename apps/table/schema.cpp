@@ -10,6 +10,11 @@ namespace {
 
 constexpr int kSchemaVersion = 1;
 
+const char* convention_name(Column::Type type, Value::Convention convention) {
+  constexpr const char* kNames[2][2] = {{"point", "comma"}, {"month first", "day first"}};
+  return kNames[type == Column::Type::date][convention];
+}
+
 nlohmann::json column_to_json(const Column& column) {
   nlohmann::json json;
   json["name"] = column.name;
@@ -22,6 +27,7 @@ nlohmann::json column_to_json(const Column& column) {
   json["scale"] = column.scale;
   json["unit"] = column.unit;
   json["flags_missing"] = column.flags_missing;
+  if (column.convention) json["written"] = convention_name(column.type, *column.convention);
   return json;
 }
 
@@ -38,6 +44,9 @@ Column column_from_json(const nlohmann::json& json, const std::string& source) {
   json.at("scale").get_to(column.scale);
   json.at("unit").get_to(column.unit);
   json.at("flags_missing").get_to(column.flags_missing);
+  for (const auto convention : {Value::kPointOrMonthFirst, Value::kCommaOrDayFirst})
+    if (json.value("written", "") == convention_name(column.type, convention))
+      column.convention = convention;
   if (type != to_string(column.type) || column.scale <= 0)
     refuse("{} is damaged: column {} has a bad type or scale", source, shown(column.name));
   return column;
@@ -66,6 +75,7 @@ std::string Schema::to_json() const {
   nlohmann::json json;
   json["version"] = kSchemaVersion;
   json["verbatim"] = verbatim;
+  json["separator"] = std::string(1, separator);
   json["target"] = column_to_json(target);
   for (const Column& column : features) json["features"].push_back(column_to_json(column));
   return json.dump(2) + '\n';
@@ -74,11 +84,11 @@ std::string Schema::to_json() const {
 Schema Schema::from_json(std::string_view text, const std::string& source) try {
   const auto json = nlohmann::json::parse(text);
   if (const auto version = json.at("version").get<int64_t>(); version != kSchemaVersion)
-    refuse(
-        "{} has format version {}, but this Lockstep reads version {}; use the one that wrote it",
-        source, version, kSchemaVersion);
+    refuse("{} has format version {}, but this Lockstep reads version {}; use a newer one", source,
+           version, kSchemaVersion);
   Schema schema;
   json.at("verbatim").get_to(schema.verbatim);
+  schema.separator = json.at("separator").get<std::string>()[0];
   schema.target = column_from_json(json.at("target"), source);
   for (const auto& column : json.at("features"))
     schema.features.push_back(column_from_json(column, source));

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "apps/table/values.h"
 
 namespace lockstep::apps::table {
 
@@ -16,7 +19,8 @@ struct Column {
   // A number or a date is one input, (value - mean) / scale, which is 0 for a missing cell.
   double mean = 0, scale = 1;
   std::string unit;
-  bool flags_missing = false;  // A second input is 1 for a missing cell.
+  bool flags_missing = false;                   // A second input is 1 for a missing cell.
+  std::optional<Value::Convention> convention;  // How its cells were written, if that was settled.
 
   // A category is one input for each of these, of which at most one is 1.
   std::vector<std::string> categories;  // As the user wrote them.
@@ -33,6 +37,7 @@ struct Schema {
   std::vector<Column> features;
   Column target;
   bool verbatim = false;
+  char separator = ',';  // Of the training table.
 
   int64_t inputs() const;
   std::vector<std::string> feature_names() const;

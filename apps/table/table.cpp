@@ -118,6 +118,12 @@ Table::Table(const Bytes& file, std::string source, const std::vector<std::strin
     notices.push_back(fmt::format("{}: the header is on line {}; skipped {} above it", source_,
                                   header_line_, counted(above, "line")));
   if (dialect.expected_found == 0) return;
+  if (2 * dialect.words < dialect.filled)
+    notices.push_back(
+        fmt::format("{}, line {}: taken as the header, though it is mostly numbers; if it is a row "
+                    "of data, put "
+                    "a line of names above it",
+                    source_, header_line_));
 
   cells_.reserve(text.bytes.size());
   header_is_words_ = dialect.words > 1;

@@ -21,8 +21,9 @@ struct Census {
   int64_t distinct = 0;  // Of those, counted only to just beyond kMostGuessedCategories.
   int64_t dates = 0, with_units = 0;
   std::map<std::string, int64_t> numbers_by_unit;
-  bool whole = true;      // No number has a fraction.
-  bool counts_up = true;  // Each cell is one more than the last.
+  bool whole = true;        // No number has a fraction.
+  std::string_view padded;  // The first cell such as 007, which is likelier a code than an amount.
+  bool counts_up = true;    // Each cell is one more than the last.
 
   Census(const Table& table, size_t column) {
     std::unordered_set<std::string_view> seen;
@@ -38,6 +39,9 @@ struct Census {
       dates += value.kind == Value::Kind::date;
       if (value.kind != Value::Kind::number) continue;
       ++numbers_by_unit[value.unit];
+      if (padded.empty() && cell.size() > 1 && cell[0] == '0' &&
+          cell.find_first_not_of("0123456789") == std::string_view::npos)
+        padded = cell;
       with_units += !value.unit.empty();
       for (const std::optional<double>& reading : value.readings)
         whole &= !reading || *reading == std::floor(*reading);
@@ -92,10 +96,15 @@ std::optional<Column> type_feature(const Table& table, size_t index, Notices& no
     tell("has numbers, but also much text or several units, so its values count as categories");
   if (column.type == Column::Type::number && census.counts_up && census.filled > kFewValues)
     tell("counts up like a row number; if it is one, leave it out with --ignore");
+  else if (column.type == Column::Type::number && !census.padded.empty())
+    tell(
+        fmt::format("is read as numbers, but {} looks like a code; if it is one, name the column "
+                    "in --categorical or --ignore",
+                    shown(census.padded)));
   return column;
 }
 
-Column type_target(const Table& table, size_t index, std::string_view task) {
+Column type_target(const Table& table, size_t index, std::string_view task, Notices& notices) {
   const Census census(table, index);
   const std::string& name = table.name(index);
   if (census.filled == 0) refuse("{}: the target {} has no values", table.source(), shown(name));
@@ -110,9 +119,18 @@ Column type_target(const Table& table, size_t index, std::string_view task) {
            table.source(), shown(name));
   const bool all_plain =
       census.numbers_by_unit == std::map<std::string, int64_t>{{"", census.filled}};
-  const bool few_whole_numbers = all_plain && census.whole && census.distinct <= kFewValues &&
-                                 2 * census.distinct <= census.filled;
-  return few_whole_numbers ? Column{name, Column::Type::category} : column;
+  if (!all_plain || census.distinct > kMostGuessedCategories || 2 * census.distinct > census.filled)
+    return column;
+
+  // Numbers that repeat could be either, so the user hears of the choice.
+  const bool few = census.distinct <= kFewValues;
+  const bool classes = census.whole && (few || !census.padded.empty());
+  if (few || census.whole)
+    notices.push_back(fmt::format("{}: the target {} has {}, taken as {}", table.source(),
+                                  shown(name), counted(census.distinct, "different number"),
+                                  classes ? "classes (--task regress predicts an amount)"
+                                          : "amounts (--task classify makes them classes)"));
+  return classes ? Column{name, Column::Type::category} : column;
 }
 
 }  // namespace
@@ -128,9 +146,11 @@ Schema type_columns(const Table& table, std::string_view target, const Options& 
   if (ignored.contains(target_index)) refuse("--ignore names the target, {}", shown(target));
   const bool forced_classes = options.task == "auto" && categorical.contains(target_index);
 
-  Schema schema{{},
-                type_target(table, target_index, forced_classes ? "classify" : options.task),
-                options.verbatim};
+  Schema schema{
+      {},
+      type_target(table, target_index, forced_classes ? "classify" : options.task, notices),
+      options.verbatim,
+      table.separator()};
   std::map<std::string, Column> by_name;
   for (size_t index = 0; index < table.columns(); ++index) {
     if (index == target_index || ignored.contains(index)) continue;

@@ -212,7 +212,11 @@ std::array<std::optional<double>, 2> read_date(Scanner text) {
   const char mark = text.take_any("-/. ");
   const int named_month = take_month_name(text);
   const int second = named_month > 0 ? named_month : text.integer(1, 2);
-  const int year = text.take({&mark, 1}) ? text.integer(4, 4) : -1;
+  const bool has_year = text.take({&mark, 1});
+  int year = has_year ? text.integer(4, 4) : -1;
+  // Spreadsheets write 1/31/24 and 31-Jan-24. But 1.2.10 and 24-01-31 may be anything.
+  if (has_year && year < 0 && (mark == '/' || named_month > 0))
+    if (const int two = text.integer(2, 2); two >= 0) year = two + (two < 69 ? 2000 : 1900);
   if (named_month > 0 || mark == '.') return either_way(year, second, first);  // 31.01.2024
   return {days_since_1970(year, first, second, text), days_since_1970(year, second, first, text)};
 }

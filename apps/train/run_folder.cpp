@@ -66,6 +66,12 @@ void RunFolder::require_unused(const fs::path& path) {
         "or choose another --out",
         path.string(), name);
   }
+  for (const char* name : kWeightFiles) {
+    std::error_code absent;
+    if (!fs::exists(path / name, absent)) continue;
+    refuse("{} has a {}, which a run would replace or take for its own. Choose another --out",
+           path.string(), name);
+  }
 }
 
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(nullptr, std::fclose) {

@@ -10,6 +10,9 @@
 namespace lockstep::apps {
 namespace {
 
+// The squared error curves more steeply than cross-entropy, and oscillates at the rate for classes.
+constexpr double kMlpRegressionRate = 0.01;
+
 struct BuiltInModel {
   int64_t width = 0, layers = 0, channels = 0;
   Recipe recipe;
@@ -81,7 +84,8 @@ class SupervisedTask : public Task {
                            .seed = options.seed,
                            .synthetic = defaults.synthetic,
                            .quiet = dist::read_settings().rank != 0,
-                           .table = options.table});
+                           .table = options.table,
+                           .init = options.init});
     spec_ = {.name = options.model,
              .input = source_.input,
              .outputs = source_.outputs,
@@ -93,6 +97,7 @@ class SupervisedTask : public Task {
     model_ = make_model(spec_);
     if (!options.init.empty()) load_starting_weights(*model_, options.init);
     recipe = defaults.recipe;
+    if (spec_.name == "mlp" && !spec_.classifies) recipe.lr = kMlpRegressionRate;
     train_set = source_.train;
     test_set = source_.test;
     description = describe(spec_);

@@ -165,5 +165,84 @@ TEST_F(DataCommands, PredictTakesImagesInAnyFormat) {
   expect_refusal({"--data", file("t.csv", "a\n1\n")}, {"not an IDX, npy or safetensors file"});
 }
 
+TEST_F(DataCommands, ARefusalComesWithWhatLedToIt) {
+  const Outcome outcome =
+      train({"--data", file("t.csv", "a,y\n1,07\n2,7\n3,07\n4,7\n"), "--target", "y"});
+  EXPECT_TRUE(contains(outcome.err, {"--verbatim keeps spellings apart", "nothing to learn"}));
+}
+
+TEST_F(DataCommands, FineTuningKeepsTheSchemaOfItsStartingWeights) {
+  const std::string start = fixture("runs_v1/mlp");
+  const std::string rows = file("t.csv", "area,city,listed,kind\n900 ft,Oslo,2030-01-01,house\n");
+  const Outcome trained = train({"--data", rows, "--init", start, "--width", "8"});
+  ASSERT_EQ(trained.code, 0) << trained;
+  EXPECT_EQ(read_file(path("run/schema.json")), read_file(start + "/schema.json"));
+  const Outcome other = train({"--data", rows, "--init", start, "--target", "city", "--overwrite"});
+  EXPECT_TRUE(contains(other.err, {"predicts \"kind\""}));
+
+  expect_refusal({"--data", rows, "--tokens", "5"}, {"go with --prompt"});
+  expect_refusal({"--prompt", "a", "--probabilities"}, {"go with --data"});
+  std::filesystem::remove(path("run/schema.json"));
+  expect_refusal({"--data", rows}, {"put its schema.json back"});
+}
+
+TEST_F(DataCommands, ARunLeavesSomeoneElsesSchemaAlone) {
+  std::filesystem::create_directory(path("run"));
+  const std::string theirs = file("run/schema.json", "{}");
+  EXPECT_TRUE(contains(train({"--data", "synthetic"}).err, {"has a schema.json", "another --out"}));
+  EXPECT_EQ(read_file(theirs), "{}");
+}
+
+TEST_F(DataCommands, ChannelsMayComeLast) {
+  const Tensor images = randn({4, 3, 7, 9});
+  const auto weights = [&](const std::string& name, const Tensor& x) {
+    const Outcome trained = run({program("lockstep"), "train", "cnn", "--data",
+                                 arrays(name + ".safetensors", x, arange(4)), "--out", path(name),
+                                 "--channels", "2", "--width", "4", "--device", "cpu"});
+    EXPECT_EQ(trained.code, 0) << trained;
+    return load_safetensors(path(name + "/model.safetensors")).tensors;
+  };
+  const NamedTensors last = weights("last", images.permute({0, 2, 3, 1}));
+  for (const auto& [name, value] : weights("first", images))
+    EXPECT_TRUE(close(last[name], value)) << name;
+}
+
+TEST_F(DataCommands, SaysThatBytesAreNotScaled) {
+  const Outcome trained = train({"--data", arrays("a", zeros({2, 4}, DType::u8), arange(2))});
+  EXPECT_TRUE(contains(trained.err, {"x holds bytes", "/ 255"}));
+}
+
+// The first release wrote these folders and printed these answers. Never make them again.
+TEST_F(DataCommands, RunsOfFormatVersionOneStillPredict) {
+  const std::string runs = fixture("runs_v1");
+  for (const auto& [model, rows] : {std::pair{"/mlp", "/rows.csv"}, {"/cnn", "/x.npy"}}) {
+    const Outcome outcome = run({program("lockstep"), "predict", runs + model, "--data",
+                                 runs + model + rows, "--probabilities"});
+    const Lines lines = lines_in(outcome.out);
+    const Lines expected = lines_in(read_file(runs + model + "/expected.csv"));
+    ASSERT_EQ(lines.size(), expected.size()) << outcome;
+    EXPECT_EQ(lines[0], expected[0]);
+    const auto label = [](const std::string& line) { return line.substr(0, line.find(',')); };
+    const auto last = [](const std::string& line) {
+      return std::stod(line.substr(line.rfind(',') + 1));
+    };
+    for (size_t row = 1; row < lines.size(); ++row) {
+      EXPECT_EQ(label(lines[row]), label(expected[row]));
+      EXPECT_NEAR(last(lines[row]), last(expected[row]), 1e-4);
+    }
+  }
+  const Outcome text = run({program("lockstep"), "predict", runs + "/gpt", "--prompt", "The ",
+                            "--temperature", "0", "--tokens", "12"});
+  EXPECT_EQ(text.out, read_file(runs + "/gpt/expected.txt")) << text;
+}
+
+TEST_F(DataCommands, AModelOfALaterFormatIsRefused) {
+  Safetensors model = load_safetensors(fixture("runs_v1/cnn/model.safetensors"));
+  model.metadata["model_version"] = "2";
+  std::filesystem::create_directory(path("run"));
+  save_safetensors(path("run/model.safetensors"), model.tensors, model.metadata);
+  expect_refusal({"--data", fixture("runs_v1/cnn/x.npy")}, {"format version 2", "newer"});
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -213,6 +213,32 @@ TEST(Table, TheDecimalFlagSettlesAnAmbiguity) {
   EXPECT_EQ(mean("comma"), 2);
 }
 
+TEST(Table, CommasInDollarsPartThousands) {
+  EXPECT_EQ(Learned("a,kind\n\"$1,500\",x\n\"$2,500\",y\n").data.schema.features[0].mean, 2000);
+  EXPECT_TRUE(throws([] { Learned("a;kind\n1,500 €;x\n2,500 €;y\n"); }, {"ambiguous"}));
+}
+
+TEST(Table, TheTrainingTableSettlesAnAmbiguityInOneLikeIt) {
+  Learned learned("a,d,kind\n1.000,13/01/1970,x\n3.000,15/01/1970,y\n", "kind",
+                  {.decimal = "comma", .holdout = 0});
+  EXPECT_TRUE(same_bits(learned.encode("a,d\n4.000,01/02/1970\n"), tensor({2, 18}, {1, 2})));
+  EXPECT_TRUE(
+      contains(learned.told(), {"\"4.000\" is read with a decimal comma", "the day first"}));
+  EXPECT_TRUE(throws([&] { learned.encode("a;d\n4;01/02/1970\n"); }, {"ambiguous"}));
+}
+
+TEST(Table, SaysWhenNumbersMayBeSomethingElse) {
+  std::string text = "zip,code,label\n";
+  for (int row = 0; row < 60; ++row)
+    text += "0" + std::to_string(1000 + row % 7) + ",0" + std::to_string(row % 30) + "," +
+            std::to_string(row % 30) + "\n";
+  const Learned codes(text, "code"), amounts(text, "label");
+  EXPECT_EQ(codes.data.schema.target.width(), 30);
+  EXPECT_TRUE(contains(codes.told(), {"\"01000\" looks like a code", "--task regress"}));
+  EXPECT_TRUE(contains(amounts.told(), {"30 different numbers", "--task classify"}));
+  EXPECT_TRUE(contains(Learned("5.1,3.5,x\n4,3,x\n5,2,y\n", "x").told(), {"mostly numbers"}));
+}
+
 TEST(Table, HeldOutRowsDoNotShapeTheStatistics) {
   std::string text = "a,y\n";
   for (int row = 0; row < 50; ++row)
@@ -262,6 +288,8 @@ TEST(Table, ReadsNumbersAndDates) {
                                                    {"1/31/1970", 30},
                                                    {"31/01/1970", 30},
                                                    {"31 Jan 1970", 30},
+                                                   {"1/31/70", 30},
+                                                   {"31-Jan-00", 10987},
                                                    {"January 31, 1970", 30},
                                                    {"1970-01-02T13:00:00+01:00", 1.5},
                                                    {"1970-01-02 6:00 PM", 1.75}};
@@ -270,8 +298,8 @@ TEST(Table, ReadsNumbersAndDates) {
     EXPECT_FALSE(value.is_ambiguous()) << text;
     EXPECT_EQ(value.readings[0].value_or(value.readings[1].value_or(NAN)), expected) << text;
   }
-  for (const char* text :
-       {"1.2.3", "1,23,4", "1e999", "0x10", "--1", "1-2", "2024-02-30", "A1", "."})
+  for (const char* text : {"1.2.3", "1.2.10", "24-01-31", "1,23,4", "1e999", "0x10", "--1", "1-2",
+                           "2024-02-30", "A1", "."})
     EXPECT_EQ(read_value(text).kind, Value::Kind::text) << text;
 }
 
