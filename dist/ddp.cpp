@@ -32,8 +32,11 @@ Tensor Replica::admit(const Tensor& input) {
 }
 
 nn::Batch Replica::admit(const nn::Batch& batch) {
-  reducer_->note_rows(batch.rows);
-  return batch.to(group_.device());
+  if (batch.rows > 0) reducer_->note_rows(batch.rows);
+  nn::Batch moved = batch;  // One that was made by hand may leave its rows to its tensors.
+  for (const auto& [name, value] : batch) moved.set(name, admit(value));
+  reducer_->note_rows(0);
+  return moved;
 }
 
 void Replica::backward(const Tensor& mean_loss, double weight) {

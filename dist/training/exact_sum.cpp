@@ -42,7 +42,9 @@ void ExactSum::sum(std::span<const nn::Batch> share, const LossFunction& forward
         "exact mode needs micro-batches of {} rows, but got {} from row {} of {}. Take "
         "them from the Trainer's loader, and leave its shard as it is.",
         micro_batch_, batch.rows, batch.first_row, global_rows);
-    compute_leaf(buffer(tree.subtrees().size()), forward(batch));
+    const GradientBuffer& target = buffer(tree.subtrees().size());
+    target.attach(parameters_);  // A backward pass within `forward` must not reach earlier leaves.
+    compute_leaf(target, forward(batch));
     const int64_t leaf = batch.first_row / micro_batch_;
     tree.push({leaf, leaf + 1}, [&](size_t i) { add_into(summed_part(i), summed_part(i + 1)); });
   }

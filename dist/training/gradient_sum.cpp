@@ -1,5 +1,6 @@
 #include "lockstep/dist/training/gradient_sum.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace lockstep::dist::detail {
@@ -24,6 +25,11 @@ void GradientSum::release_parameters() {
 void GradientSum::set_vote(float vote) {
   if (vote != host_vote_) Scalar(vote_).fill(vote);
   host_vote_ = vote;
+}
+
+bool GradientSum::is_all_frozen() const {
+  return std::none_of(all_parameters_.begin(), all_parameters_.end(),
+                      [](const auto& entry) { return entry.second.requires_grad(); });
 }
 
 bool GradientSum::follow_frozen_parameters() {

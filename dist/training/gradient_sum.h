@@ -30,6 +30,7 @@ class GradientSum {
 
   // Lays out total() afresh, and returns true, if parameters were frozen or thawed since last time.
   bool follow_frozen_parameters();
+  bool is_all_frozen() const;
   // Throws unless the weight is 0, or is positive and the loss is one f32 on the device.
   void check(const Tensor& mean_loss, double weight) const;
   void add_vote() const { total()[GradientBuffer::kVotes].apply<kernels::op::Add>(Scalar(vote_)); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 namespace lockstep::dist::detail {
 namespace {
@@ -14,7 +15,10 @@ double bucket_bytes(const ProcessGroup& group, size_t bucket) {
 
 }  // namespace
 
-Reducer::Reducer(const nn::Module& model, const ProcessGroup& group) : GradientSum(model, group) {
+thread_local const Reducer::Pass* Reducer::running_pass_ = nullptr;
+
+Reducer::Reducer(const nn::Module& model, const ProcessGroup& group, bool belongs_to_trainer)
+    : GradientSum(model, group), belongs_to_trainer_(belongs_to_trainer) {
   follow_model();
 }
 
@@ -47,6 +51,11 @@ void Reducer::forget_gradients() {
   holds_mean_ = false;
 }
 
+ptrdiff_t Reducer::gradients_held() const {
+  return std::count_if(parameters_.begin(), parameters_.end(),
+                       [](const Trainable& parameter) { return parameter.node->has_grad; });
+}
+
 // ---- The ways in
 
 void Reducer::sum(std::span<const nn::Batch> share, const LossFunction& forward) {
@@ -54,7 +63,11 @@ void Reducer::sum(std::span<const nn::Batch> share, const LossFunction& forward)
   forget_gradients();
   total().clear_summary();
   for (const nn::Batch& batch : share) {
+    const ptrdiff_t held = gradients_held();
     const Loss loss = batch.rows > 0 ? forward(batch) : Loss{};
+    LOCKSTEP_REQUIRE(gradients_held() == held,
+                     "Trainer: the loss function discarded the gradients of earlier micro-batches. "
+                     "It must not call zero_grad, or freeze parameters.");
     check(loss.mean, loss.weight);
     if (loss.weight > 0) total().add_loss(loss.mean, loss.weight);
     run_pass(loss.mean,
@@ -74,21 +87,24 @@ void Reducer::follow() {
   backward({}, 0);
 }
 
+// A model that is frozen whole, as a GAN's critic is while its generator learns, is only passed
+// through.
 void Reducer::note_forward() {
   if (!is_grad_enabled()) return;
+  notes_forward_ = !is_all_frozen();
+  if (!notes_forward_) return;
   follow_model();
   forget_dropped_forwards();
   forwards_.emplace_back();
 }
 
 void Reducer::note_rows(int64_t rows) {
-  if (is_grad_enabled() && !forwards_.back().rows) forwards_.back().rows = rows;
+  if (is_grad_enabled() && notes_forward_ && !forwards_.back().rows) forwards_.back().rows = rows;
 }
 
 void Reducer::note_output(const Tensor& output) {
-  if (forwards_.empty() || !is_grad_enabled() || lockstep::detail::node_of(output) == nullptr)
-    return;
-  forwards_.back().output = output.state().node;
+  if (!is_grad_enabled() || !notes_forward_ || forwards_.empty()) return;
+  if (lockstep::detail::node_of(output) != nullptr) forwards_.back().output = output.state().node;
 }
 
 void Reducer::forget_dropped_forwards() {
@@ -98,6 +114,7 @@ void Reducer::forget_dropped_forwards() {
 
 void Reducer::run_pass(const Tensor& mean_loss, const Pass& pass) {
   pass_ = pass;
+  const Pass* const outer = std::exchange(running_pass_, &pass);
   try {
     if (pass.weight > 0 && mean_loss.requires_grad()) mean_loss.backward();
     if (pass_) {  // No pass reached the model. The other ranks must still hear from this one.
@@ -105,9 +122,28 @@ void Reducer::run_pass(const Tensor& mean_loss, const Pass& pass) {
       pass_ended();
     }
   } catch (...) {
+    running_pass_ = outer;
     pass_abandoned();
     throw;
   }
+  running_pass_ = outer;
+}
+
+// For a pass that this Reducer did not start. A loss has one weight, so the one given to another
+// wrapper's backward holds here too.
+Reducer::Pass Reducer::pass_from_outside() {
+  LOCKSTEP_REQUIRE(!belongs_to_trainer_,
+                   "a backward pass reached the model of a Trainer ('{}') outside that Trainer's "
+                   "step. Its loss function must not call backward. Between its steps, freeze the "
+                   "model with requires_grad_(false) to let another loss pass through.",
+                   parameters_.front().name);
+  LOCKSTEP_REQUIRE(running_pass_ == nullptr || !running_pass_->for_trainer,
+                   "a Trainer's loss reached '{}', which a DistributedDataParallel holds. Make it "
+                   "part of the Trainer's model, or freeze it for that step.",
+                   parameters_.front().name);
+  check_earlier_gradients();
+  if (running_pass_ == nullptr) return {.weight = weight_of_plain_pass(), .reduces = true};
+  return {.weight = running_pass_->weight, .reduces = syncs && running_pass_->reduces};
 }
 
 double Reducer::weight_of_plain_pass() {
@@ -148,10 +184,7 @@ void Reducer::check_earlier_gradients() {
 // ---- Following a pass
 
 float Reducer::pass_began(std::span<Node* const> leaves) {
-  if (!pass_) {
-    check_earlier_gradients();
-    pass_ = {.weight = weight_of_plain_pass(), .reduces = true};
-  }
+  if (!pass_) pass_ = pass_from_outside();
   const float seed = choose_seed(leaves);
   weight_ += pass_->weight;
   if (!pass_->reduces) return seed;
@@ -245,9 +278,7 @@ void Reducer::pass_ended() {
   const Pass pass = *pass_;
   pass_.reset();
   forwards_.clear();
-  holds_gradients_ =
-      std::any_of(parameters_.begin(), parameters_.end(),
-                  [](const Trainable& parameter) { return parameter.node->has_grad; });
+  holds_gradients_ = gradients_held() > 0;
   if (!pass.reduces) return;
   weight_ = 0;
   wait_for_buckets();

@@ -15,7 +15,7 @@ namespace lockstep::dist::detail {
 // calls the same collectives whichever branches its model took. The last carries the weight.
 class Reducer final : public GradientSum, private lockstep::detail::PassListener {
  public:
-  Reducer(const nn::Module& model, const ProcessGroup& group);
+  Reducer(const nn::Module& model, const ProcessGroup& group, bool belongs_to_trainer = false);
 
   // For Trainer, whose optimizer divides by the weight as it reads the gradients.
   void sum(std::span<const nn::Batch> share, const LossFunction& forward) override;
@@ -57,8 +57,10 @@ class Reducer final : public GradientSum, private lockstep::detail::PassListener
   void pass_abandoned() noexcept override;
 
   void follow_model();
+  ptrdiff_t gradients_held() const;
   void run_pass(const Tensor& mean_loss, const Pass& pass);
   void forget_dropped_forwards();
+  Pass pass_from_outside();
   double weight_of_plain_pass();
   void check_earlier_gradients();
   float choose_seed(std::span<Node* const> leaves);
@@ -66,6 +68,9 @@ class Reducer final : public GradientSum, private lockstep::detail::PassListener
   void launch_ready_buckets();
   void wait_for_buckets();
   void divide_by_weight() const;
+
+  // The pass that some Reducer is running on this thread. It may reach the models of others.
+  static thread_local const Pass* running_pass_;
 
   std::vector<Bucket> buckets_;
   std::vector<size_t> bucket_of_;                     // By parameter.
@@ -78,6 +83,8 @@ class Reducer final : public GradientSum, private lockstep::detail::PassListener
   bool holds_gradients_ = false, holds_mean_ = false;  // As the last pass left them.
   int64_t reductions_ = 0;
   std::vector<Forward> forwards_;  // Since the last backward pass.
+  bool notes_forward_ = false;     // Whether the pass under way is the last of them.
+  const bool belongs_to_trainer_;
 };
 
 }  // namespace lockstep::dist::detail

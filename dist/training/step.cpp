@@ -16,7 +16,7 @@ constexpr int64_t kGpuStepsAhead = 16;
 std::unique_ptr<GradientSum> make_gradient_sum(const nn::Module& model, const ProcessGroup& group,
                                                const TrainerOptions& options) {
   if (options.exact) return std::make_unique<ExactSum>(model, group, options.micro_batch);
-  return std::make_unique<Reducer>(model, group);
+  return std::make_unique<Reducer>(model, group, /*belongs_to_trainer=*/true);
 }
 
 }  // namespace

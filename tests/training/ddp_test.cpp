@@ -155,6 +155,77 @@ TEST(Ddp, LeavesTheGradientsOfInputsAndOtherModelsUnweighted) {
   });
 }
 
+TEST(Ddp, AWeightHoldsForEveryWrappedModelThatTheLossReaches) {
+  on_ranks({2}, [](Group group) {
+    Net model, reference;
+    nn::Linear front(6, 6), front_reference(6, 6);
+    dist::DistributedDataParallel ddp(model, group);
+    dist::DistributedDataParallel front_ddp(front, group);
+    front_reference.load_state_dict(front.state_dict());
+    const nn::Batch all = net_rows(12);
+    const auto backward = [&](int64_t begin, int64_t counted) {
+      const nn::Batch rows = rows_of(all, begin, 12);  // The rest stands in for padding.
+      const Tensor logits = ddp(front_ddp(rows["x"])).slice(0, 0, counted);
+      ddp.backward(cross_entropy(logits, rows["y"].slice(0, 0, counted)),
+                   static_cast<double>(counted));
+    };
+    {
+      const auto accumulating = ddp.no_sync();
+      group.rank() == 0 ? backward(0, 1) : backward(1, 6);
+    }
+    group.rank() == 0 ? backward(7, 2) : backward(9, 3);
+    cross_entropy(reference(front_reference(all["x"])), all["y"]).backward();
+    EXPECT_TRUE(same_gradients(model, reference));
+    EXPECT_TRUE(same_gradients(front, front_reference));
+  });
+}
+
+TEST(Ddp, ALossMayPassThroughAModelThatIsFrozenWhole) {
+  on_ranks({2}, [](Group group) {
+    Net critic, reference;
+    nn::Linear maker(6, 6), maker_reference(6, 6);
+    dist::DistributedDataParallel critic_ddp(critic, group);
+    dist::DistributedDataParallel maker_ddp(maker, group);
+    maker_reference.load_state_dict(maker.state_dict());
+    const nn::Batch all = net_rows(5), own = share_of(all, group);
+    cross_entropy(reference(maker_reference(all["x"])), all["y"]).backward();
+    for (int round = 0; round < 2; ++round) {
+      for (const Tensor& parameter : critic.parameters()) parameter.requires_grad_(false);
+      maker.zero_grad();
+      const Tensor made = maker_ddp(own["x"]);
+      cross_entropy(critic_ddp(made), own["y"]).backward();
+      EXPECT_TRUE(same_gradients(maker, maker_reference));
+
+      for (const Tensor& parameter : critic.parameters()) parameter.requires_grad_();
+      critic.zero_grad();
+      cross_entropy(critic_ddp(made.detach()), own["y"]).backward();
+      EXPECT_TRUE(same_gradients(critic, reference));
+    }
+  });
+}
+
+TEST(Ddp, TakesSeveralInputsAndABatchMadeByHandAndReturnsAStruct) {
+  struct TwoWay : Net {
+    struct Output {
+      Tensor logits, loss;
+    };
+    Output operator()(double scale, const nn::Batch& batch, const Tensor& labels) {
+      const Tensor logits = Net::operator()(batch["x"] * scale);
+      return {logits, cross_entropy(logits, labels)};
+    }
+  };
+  on_ranks({3}, [](Group group) {
+    TwoWay model, reference;
+    dist::DistributedDataParallel ddp(model, group);
+    const nn::Batch all = net_rows(5), own = share_of(all, group);
+    nn::Batch by_hand;
+    by_hand.set("x", own["x"]);
+    ddp(2.0, by_hand, own["y"]).loss.backward();
+    reference(2.0, all, all["y"]).loss.backward();
+    EXPECT_TRUE(same_gradients(model, reference));
+  });
+}
+
 TEST(Ddp, FollowsParametersThatAreFrozenAndThawed) {
   on_ranks({2}, [](Group group) {
     Net model, reference;
