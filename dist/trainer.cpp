@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <sstream>
 
 #include "lockstep/dist/detail/text.h"
 #include "lockstep/dist/training/checkpoint.h"
@@ -39,7 +38,7 @@ TrainerOptions completed(TrainerOptions options, int64_t batch_size) {
 Metadata define_run(const nn::Optimizer& optimizer, const nn::DataLoader& loader,
                     const TrainerOptions& options) {
   const nn::LoaderOptions& data = loader.options();
-  Metadata definition = options.definition;
+  Metadata definition;
   definition["batch size"] =
       fmt::format("{}{}", data.batch_size, data.drop_last ? ", never short" : "");
   definition["data order"] =
@@ -52,6 +51,10 @@ Metadata define_run(const nn::Optimizer& optimizer, const nn::DataLoader& loader
   definition["precision"] = to_string(options.precision);
   definition["exact mode"] =
       options.exact ? fmt::format("on, with micro-batches of {}", options.micro_batch) : "off";
+  for (const auto& [key, value] : options.definition) {
+    if (!definition.emplace(key, value).second)
+      fail<InputError>("Trainer: the definition's key '{}' is Trainer's own. Choose another", key);
+  }
   return definition;
 }
 
@@ -83,12 +86,20 @@ struct Trainer::State {
 
   detail::RunPosition position = {};
   int64_t saved_step = -1;
+  bool has_begun = false, buffers_differ = false;
   std::atomic<bool> stop_requested = false;
   bool stop_agreed = false;
   int stop_signal = 0;
 
   int own_signal() const { return signals ? detail::StopSignals::received() : 0; }
-  void take_step(std::span<const nn::Batch> share);
+  detail::Checkpoint checkpoint() {
+    return {options.checkpoint, model, optimizer, definition, group};
+  }
+  // Finds before the first step what would otherwise show only after hours.
+  void begin();
+  // `batches` is how many have been used up, with this one.
+  void take_step(std::span<const nn::Batch> share, int64_t batches);
+  void check_replicas();
   void collect();
   void receive(const detail::Outcome& outcome);
   void save();
@@ -96,7 +107,14 @@ struct Trainer::State {
   bool stop_if_agreed();
 };
 
-void Trainer::State::take_step(std::span<const nn::Batch> share) {
+void Trainer::State::begin() {
+  if (has_begun) return;
+  detail::require_same_batches(position.batches, group);
+  if (!options.checkpoint.empty()) checkpoint().prepare();
+  has_begun = true;
+}
+
+void Trainer::State::take_step(std::span<const nn::Batch> share, int64_t batches) {
   if (options.before_step) options.before_step(share);
   step->prepare(position.step, stop_requested || own_signal() != 0);
   if (group.device() == Device::cpu) {
@@ -108,14 +126,29 @@ void Trainer::State::take_step(std::span<const nn::Batch> share) {
     for (const nn::Batch& batch : share) moved.push_back(batch.to(group.device()));
     step->run(moved);
   }
+  position.batches = batches;
   activity::step.store(++position.step, std::memory_order_relaxed);
   if (step->note()) collect();
 
   if (is_due(position.step, options.checkpoint_every)) {
     save();
   } else if (is_due(position.step, options.check_every)) {
-    detail::check_replicas(model, group);
+    check_replicas();
   }
+}
+
+void Trainer::State::check_replicas() {
+  detail::check_replicas(model, group);
+  detail::require_same_batches(position.batches, group);
+  if (buffers_differ) return;
+  const std::optional<std::string> buffer = detail::differing_buffer(model, group);
+  buffers_differ = buffer.has_value();
+  if (!buffers_differ || group.rank() != 0) return;
+  log_notice(fmt::format(
+      "the buffer '{}' differs between ranks. Whatever reads it depends on the number of ranks, "
+      "and "
+      "a checkpoint keeps only rank 0's. To avoid that, update it from all-reduced values",
+      *buffer));
 }
 
 void Trainer::State::collect() {
@@ -143,16 +176,12 @@ void Trainer::State::receive(const detail::Outcome& outcome) {
 }
 
 void Trainer::State::save() {
+  begin();
   collect();
-  if (saved_step == position.step) return;
   const activity::PhaseScope phase(activity::Phase::saving);
-  detail::check_replicas(model, group);
+  check_replicas();
   if (options.before_save) options.before_save();
-  position.batches = loader.position();
-  detail::on_rank_zero(group, [this] {
-    detail::write_checkpoint(options.checkpoint, model, optimizer, definition, position);
-    return std::string();
-  });
+  checkpoint().write(position);
   saved_step = position.step;
 }
 
@@ -162,7 +191,7 @@ bool Trainer::State::stop_if_agreed() {
   const Tensor signal = tensor<int64_t>({own_signal()});
   group.all_reduce(signal, ReduceOp::max);
   stop_signal = signal.item<int>();
-  if (!options.checkpoint.empty()) save();
+  if (!options.checkpoint.empty() && saved_step != position.step) save();
   stop_agreed = stop_requested = false;
   if (signals) detail::StopSignals::clear();
   return true;
@@ -187,6 +216,7 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   loader.set_shard({group.rank(), group.world_size(), options.micro_batch, options.exact});
   state_.reset(
       new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
+  state_->position.batches = loader.position();
   state_->step.emplace(model, optimizer, group, std::move(loss), state_->options);
   if (state_->options.cuda_graph) state_->graph.emplace(*state_->step, model, group);
   if (state_->options.stop_on_signals) state_->signals.emplace();
@@ -196,8 +226,11 @@ Trainer::~Trainer() = default;
 
 bool Trainer::train(int64_t total_steps) {
   State& state = *state_;
+  state.position.batches = state.loader.position();
+  state.begin();
   while (state.position.step < total_steps && !state.stop_agreed) {
-    state.take_step(state.loader.next_micro_batches());
+    const std::vector<nn::Batch> share = state.loader.next_micro_batches();
+    state.take_step(share, state.loader.position());
   }
   state.collect();
   return !state.stop_if_agreed();
@@ -206,7 +239,8 @@ bool Trainer::train(int64_t total_steps) {
 bool Trainer::train_on(std::span<const nn::Batch> share) {
   LOCKSTEP_REQUIRE(!share.empty(),
                    "Trainer: train_on takes what next_micro_batches() gave, which is never empty");
-  state_->take_step(share);
+  state_->begin();
+  state_->take_step(share, state_->position.batches + 1);
   state_->collect();
   return !state_->stop_if_agreed();
 }
@@ -221,24 +255,13 @@ Totals Trainer::evaluate(nn::DataLoader& loader, const Measure& measure) {
 
 bool Trainer::resume() {
   State& state = *state_;
-  const std::filesystem::path& path = state.options.checkpoint;
-  LOCKSTEP_REQUIRE(!path.empty(), "Trainer: resume needs the checkpoint's path in the options");
-  const std::string found = detail::on_rank_zero(state.group, [&] {
-    std::error_code unreadable;
-    if (!std::filesystem::exists(path, unreadable) && !unreadable) return std::string();
-    const auto [step, batches, streak] =
-        detail::read_checkpoint(path, state.model, state.optimizer, state.definition);
-    return fmt::format("{} {} {}", step, batches, streak);
-  });
-  if (found.empty()) return false;
-
-  detail::RunPosition& position = state.position;
-  std::istringstream(found) >> position.step >> position.batches >> position.non_finite_streak;
-  detail::broadcast_state(state.model.state_dict(), state.group);
-  detail::broadcast_state(state.optimizer.state_dict(), state.group);
-  state.loader.seek(position.batches);
-  state.saved_step = position.step;
-  activity::step.store(position.step, std::memory_order_relaxed);
+  LOCKSTEP_REQUIRE(!state.options.checkpoint.empty(),
+                   "Trainer: resume needs the checkpoint's path in the options");
+  const std::optional<detail::RunPosition> found = state.checkpoint().read();
+  if (!found) return false;
+  state.position = *found;
+  state.loader.seek(found->batches);
+  activity::step.store(found->step, std::memory_order_relaxed);
   return true;
 }
 
@@ -248,7 +271,7 @@ void Trainer::save() {
   state_->save();
 }
 
-void Trainer::check_replicas() { detail::check_replicas(state_->model, state_->group); }
+void Trainer::check_replicas() { state_->check_replicas(); }
 
 void Trainer::request_stop() { state_->stop_requested = true; }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "lockstep/dist/process_group.h"
 #include "lockstep/nn/data/loader.h"
@@ -17,6 +18,12 @@ namespace lockstep::dist {
 // A micro-batch's loss: a mean over `weight` things, such as rows or valid tokens. Weight 0, as in
 // `return {};`, skips the micro-batch.
 struct Loss {
+  Loss() = default;
+  // Both or neither, since a forgotten weight would skip every micro-batch.
+  template <class Count>
+  Loss(Tensor mean_loss, Count count)
+      : mean(std::move(mean_loss)), weight(static_cast<double>(count)) {}
+
   Tensor mean;
   double weight = 0;
 };
@@ -53,7 +60,8 @@ struct TrainerOptions {
   int max_non_finite = 10;     // So many dropped steps in a row end the run with an error.
   int64_t check_every = 1000;  // Steps between checks that the replicas agree; 0 for none.
 
-  // Only rank 0 touches this file. Without one, nothing is saved.
+  // Only rank 0 touches this file. It makes the folder before the first step. Without a file,
+  // nothing is saved.
   std::filesystem::path checkpoint = {};
   int64_t checkpoint_every = 0;
   // Whatever else defines the run, such as the schedule's length. Ranks must agree on it, and a
@@ -74,7 +82,7 @@ struct TrainerOptions {
 // Runs the training loop, so that the number of ranks changes only its speed:
 //
 //   dist::Trainer trainer(model, optimizer, loader, group, [&](const nn::Batch& batch) {
-//     return dist::Loss{cross_entropy(model(batch["x"]), batch["y"]), double(batch.rows)};
+//     return dist::Loss{cross_entropy(model(batch["x"]), batch["y"]), batch.rows};
 //   });
 //   trainer.train(5 * loader.batches_per_epoch());
 //
@@ -92,7 +100,8 @@ class Trainer {
   // Takes steps until steps() is `total_steps`, and returns true; or until the ranks have agreed to
   // stop, and then saves and returns false.
   bool train(int64_t total_steps);
-  // One such step, on micro-batches that the caller took from the loader earlier.
+  // One such step, on micro-batches that the caller took from the loader earlier. A checkpoint
+  // counts one batch for each call, so those that were taken ahead come again after a resume.
   bool train_on(std::span<const nn::Batch> share);
   // Steps taken, those before a resume included. A dropped step counts.
   int64_t steps() const;
@@ -105,9 +114,9 @@ class Trainer {
   // Continues from the checkpoint, or returns false if there is none. Throws InputError, and
   // changes nothing, if it is damaged or belongs to another run.
   bool resume();
-  // Does nothing if the checkpoint already holds this step.
+  // Writes the checkpoint now. A stop and `checkpoint_every` do so by themselves.
   void save();
-  // Throws, naming the tensor and the rank, unless all ranks' parameters have the same bits.
+  // Throws, naming the rank, unless all ranks have the same parameters and place in the data.
   void check_replicas();
 
   // Asks all ranks to stop, at a step that they agree on. Any thread may call it.

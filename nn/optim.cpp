@@ -185,9 +185,9 @@ void Optimizer::step(const Tensor& gradient_scale) {
 
 const std::vector<Tensor>& Optimizer::parameters() const { return state_->parameters; }
 size_t Optimizer::group_count() const { return state_->groups.size(); }
-double Optimizer::lr(size_t group) const {
-  return state_->rates[state_->checked(group)] * state_->rate_factor;
-}
+double Optimizer::lr(size_t group) const { return base_lr(group) * lr_factor(); }
+double Optimizer::base_lr(size_t group) const { return state_->rates[state_->checked(group)]; }
+double Optimizer::lr_factor() const { return state_->rate_factor; }
 
 void Optimizer::set_lr(double lr, size_t group) {
   not_negative("lr", lr);

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
+#include "lockstep/dist/process_group.h"
 #include "lockstep/nn/module.h"
 #include "lockstep/nn/optim.h"
 #include "lockstep/tensor/safetensors.h"
 
-// The checkpoint file, as docs/checkpoints.md describes it. Nothing here knows of ranks.
+// The checkpoint file, as docs/checkpoints.md describes it. Every function is collective, only
+// rank 0 touches the file, and what fails there is thrown on all ranks.
 namespace lockstep::dist::detail {
 
 // Where a run has got to, beyond its tensors.
@@ -16,12 +19,19 @@ struct RunPosition {
   int64_t non_finite_streak = 0;
 };
 
-void write_checkpoint(const std::filesystem::path& path, const nn::Module& model,
-                      nn::Optimizer& optimizer, const Metadata& definition,
-                      const RunPosition& position);
+struct Checkpoint {
+  const std::filesystem::path& path;
+  nn::Module& model;
+  nn::Optimizer& optimizer;
+  const Metadata& definition;
+  const ProcessGroup& group;
 
-// Throws InputError before changing anything if the file is damaged or its definition differs.
-RunPosition read_checkpoint(const std::filesystem::path& path, nn::Module& model,
-                            nn::Optimizer& optimizer, const Metadata& definition);
+  // Makes the file's folder. Throws InputError if a save is bound to fail.
+  void prepare() const;
+  void write(const RunPosition& position) const;
+  // Nothing if there is no file. Throws InputError before changing anything if it is damaged or its
+  // definition differs.
+  std::optional<RunPosition> read() const;
+};
 
 }  // namespace lockstep::dist::detail

@@ -61,6 +61,20 @@ std::optional<Disagreement> first_disagreement(const Entries& own, const Process
   return std::nullopt;
 }
 
+std::optional<Disagreement> first_differing(const NamedTensors& tensors,
+                                            const ProcessGroup& group) {
+  if (group.world_size() == 1 || tensors.size() == 0) return std::nullopt;
+  Entries sums;
+  for (const auto& [name, value] : tensors) {
+    sums.push_back(fmt::format("checksum {:08x}", checksum(value)));
+  }
+  return first_disagreement(sums, group);
+}
+
+const std::string& name_at(const NamedTensors& tensors, size_t position) {
+  return (tensors.begin() + static_cast<ptrdiff_t>(position))->first;
+}
+
 void require_same_model(const nn::Module& model, const ProcessGroup& group) {
   Entries layout;
   for (const auto& [name, value] : model.named_parameters()) {
@@ -103,24 +117,34 @@ void broadcast_state(const NamedTensors& state, const ProcessGroup& group) {
 }
 
 void check_replicas(const nn::Module& model, const ProcessGroup& group) {
-  if (group.world_size() == 1) return;
-  const std::vector<Tensor> parameters = model.parameters();
-  Entries sums;
-  for (const Tensor& value : parameters) {
-    sums.push_back(fmt::format("checksum {:08x}", checksum(value)));
-  }
-  const auto found = first_disagreement(sums, group);
+  const NamedTensors named = model.named_parameters();
+  const auto found = first_differing(named, group);
   if (!found) return;
 
   const std::vector<int> odd = found->odd_ranks();
-  const NamedTensors named = model.named_parameters();
   fail(
       "the replicas have drifted apart: '{}' differs {} {}:\n{}\n"
       "Something wrote to it on some ranks only, or memory is failing. "
       "Resume from the last checkpoint, which was checked when it was saved.",
-      (named.begin() + static_cast<ptrdiff_t>(found->position))->first,
-      std::ssize(odd) < group.world_size() ? "on" : "between", name_ranks(odd),
-      rank_table(found->values));
+      name_at(named, found->position), std::ssize(odd) < group.world_size() ? "on" : "between",
+      name_ranks(odd), rank_table(found->values));
+}
+
+std::optional<std::string> differing_buffer(const nn::Module& model, const ProcessGroup& group) {
+  const NamedTensors buffers = model.named_buffers();
+  const auto found = first_differing(buffers, group);
+  if (!found) return std::nullopt;
+  return name_at(buffers, found->position);
+}
+
+void require_same_batches(int64_t batches, const ProcessGroup& group) {
+  if (group.world_size() == 1) return;
+  if (const auto found = first_disagreement({fmt::format("batch {}", batches)}, group)) {
+    fail(
+        "the ranks' loaders are at different places, so their shares do not make up one batch:\n"
+        "{}\nCall next() and seek() on all ranks alike, or on a loader of its own.",
+        rank_table(found->values));
+  }
 }
 
 void require_agreement(const std::map<std::string, std::string>& values,

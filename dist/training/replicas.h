@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,9 +17,14 @@ void replicate(nn::Module& model, const ProcessGroup& group);
 void broadcast_state(const NamedTensors& state, const ProcessGroup& group);
 // Throws on every rank unless the parameters have the same bits on all.
 void check_replicas(const nn::Module& model, const ProcessGroup& group);
+// The name of the first buffer whose bits differ between ranks, if one does.
+std::optional<std::string> differing_buffer(const nn::Module& model, const ProcessGroup& group);
 
 // Throws an InputError on every rank, naming the first value on which they differ.
 void require_agreement(const std::map<std::string, std::string>& values, const ProcessGroup& group);
+
+// Throws on every rank unless all have taken so many batches from their loaders.
+void require_same_batches(int64_t batches, const ProcessGroup& group);
 
 // Runs `work` on rank 0, and gives every rank its result or throws its error on every rank.
 std::string on_rank_zero(const ProcessGroup& group, const std::function<std::string()>& work);

@@ -88,6 +88,54 @@ TEST(Checkpoint, ResumesAtAnotherWorldSize) {
   });
 }
 
+TEST(Checkpoint, KeepsRatesSetByHandAndTheStateOfParametersThawedOnTheWay) {
+  on_ranks({2}, [](Group group) {
+    const auto freeze = [](SavedRun& run, bool frozen) {
+      run.model.fc1.weight.requires_grad_(!frozen);
+    };
+    SavedRun first(group, "staged", {.every = 6}), second(group, "staged");
+    freeze(first, true);
+    first.trainer.train(3);
+    freeze(first, false);
+    first.trainer.train(6);
+    first.optimizer.set_lr(0.1 / 7);  // After that step's own save.
+    first.trainer.save();
+    first.trainer.train(9);
+
+    freeze(second, true);
+    ASSERT_TRUE(second.trainer.resume());
+    EXPECT_FALSE(second.model.fc1.weight.requires_grad());
+    freeze(second, false);
+    second.trainer.train(9);
+    EXPECT_TRUE(second.weights() == first.weights());
+  });
+}
+
+TEST(Checkpoint, BatchesThatWereTakenAheadComeAgain) {
+  on_ranks({2}, [](Group group) {
+    SavedRun first(group, "ahead"), second(group, "ahead");
+    const auto one = first.loader.next_micro_batches(), two = first.loader.next_micro_batches();
+    first.trainer.train_on(one);
+    first.trainer.save();
+    first.trainer.train_on(two);
+    ASSERT_TRUE(second.trainer.resume());
+    second.trainer.train(2);
+    EXPECT_TRUE(second.weights() == first.weights());
+  });
+}
+
+TEST(Checkpoint, APathIsMadeOrRefusedBeforeTheFirstStep) {
+  on_ranks({2}, [](Group group) {
+    SavedRun(group, "new/folder/saved", {.every = 1}).trainer.train(1);
+    EXPECT_TRUE(exists(shared_folder() / "new/folder/saved"));
+    for (const char* name : {"new/folder", "new/folder/saved/below"}) {
+      SavedRun run(group, name);
+      EXPECT_TRUE(throws([&] { run.trainer.train(3); }, {"cannot be saved", name}));
+      EXPECT_EQ(run.trainer.steps(), 0);
+    }
+  });
+}
+
 TEST(Checkpoint, AStopOnOneRankOrAllIsAgreedAndSavesOnce) {
   on_ranks({3}, [](Group group) {
     // With 10 rows in exact mode every rank has work; with 2, rank 2 has only its vote to give.
@@ -101,7 +149,6 @@ TEST(Checkpoint, AStopOnOneRankOrAllIsAgreedAndSavesOnce) {
         EXPECT_FALSE(run.trainer.train(20));
         EXPECT_EQ(run.trainer.steps(), 5);
         EXPECT_EQ(run.trainer.stop_signal(), signal);
-        run.trainer.save();
         EXPECT_EQ(run.saves, 1);
         EXPECT_TRUE(run.trainer.train(7));
         EXPECT_TRUE(run.trainer.resume() && run.trainer.steps() == 5);

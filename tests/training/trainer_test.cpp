@@ -252,8 +252,7 @@ TEST(Trainer, TermsOfALossMayEachHaveTheirOwnGlobalCount) {
         const Tensor token_sum = cross_entropy(logits, batch["y"], {.reduction = Reduction::sum});
         const double share_of_batch = double(batch.rows) / double(batch.global_rows);
         const Tensor row_mean = mean(logits * logits);
-        return dist::Loss{token_sum / (tokens.item() * share_of_batch) + row_mean,
-                          double(batch.rows)};
+        return dist::Loss{token_sum / (tokens.item() * share_of_batch) + row_mean, batch.rows};
       };
       Session session(model, optimizer, rows, 9, group, loss, options);
       session.trainer.train(1);
@@ -277,7 +276,7 @@ TEST(Trainer, TheManualsExampleLearns) {
     nn::AdamW optimizer(model.parameters(), {.lr = 0.1});
     nn::DataLoader loader(dataset, {.batch_size = 8});
     const auto loss = [&](const nn::Batch& batch) {
-      return dist::Loss{cross_entropy(model(batch["x"]), batch["y"]), double(batch.rows)};
+      return dist::Loss{cross_entropy(model(batch["x"]), batch["y"]), batch.rows};
     };
     dist::Trainer trainer(model, optimizer, loader, group, loss,
                           {.exact = true, .clip = 1, .checkpoint = path});
@@ -325,6 +324,62 @@ TEST(Trainer, RefusesWhatWouldSilentlyGoWrong) {
     EXPECT_TRUE(throws(start(optimizer, 4, 1, {.clip = -1}), {"clip", "-1"}));
     EXPECT_TRUE(throws(start(optimizer, 4 + group.rank(), 1, {}), {"rank 1", "batch size: 5"}));
     EXPECT_TRUE(throws(start(optimizer, 4, group.rank(), {}), {"different runs", "dataset"}));
+    EXPECT_TRUE(throws(start(optimizer, 4, 1, {.definition = {{"seed", "1"}}}), {"key 'seed'"}));
+  });
+  static_assert(!std::is_constructible_v<dist::Loss, Tensor>, "a loss needs its weight");
+}
+
+TEST(Trainer, NamesARankWhoseLoaderIsAhead) {
+  on_ranks({2}, [](Group group) {
+    for (int64_t steps_before : {0, 2}) {
+      Net model;
+      nn::SGD optimizer(model.parameters());
+      Session session(model, optimizer, net_rows(8), 4, group, loss_of(model), {.check_every = 5});
+      if (steps_before > 0) session.trainer.train(steps_before);
+      if (group.rank() == 1) session.loader.next();  // To print a sample, say.
+      EXPECT_TRUE(throws([&] { session.trainer.train(9); }, {"different places", "rank 1"}));
+    }
+  });
+}
+
+TEST(Trainer, ALossFunctionCannotSpoilEarlierMicroBatches) {
+  on_ranks({1, 2}, [](Group group) {
+    const auto train = [&](Net& model, bool exact,
+                           const std::function<void(const nn::Batch&)>& meddle) {
+      nn::SGD optimizer(model.parameters(), {.lr = 0.1});
+      const auto loss = [&](const nn::Batch& batch) {
+        meddle(batch);
+        return model.loss(batch);
+      };
+      Session(model, optimizer, net_rows(8), 8, group, loss, {.micro_batch = 2, .exact = exact})
+          .trainer.train(2);
+    };
+    Net model, reference;
+    const auto clear = [&](const nn::Batch&) { model.zero_grad(); };
+    const auto go_back = [&](const nn::Batch& batch) { model.loss(batch).mean.backward(); };
+    EXPECT_TRUE(throws([&] { train(model, false, clear); }, {"must not call zero_grad"}));
+    EXPECT_TRUE(throws([&] { train(model, false, go_back); }, {"must not call backward"}));
+    train(model, true, go_back);
+    train(reference, true, [](const nn::Batch&) {});
+    EXPECT_TRUE(same_weights(model, reference));
+  });
+}
+
+TEST(Trainer, SaysOnceThatABufferDiffersBetweenRanks) {
+  on_ranks({2}, [](Group group) {
+    Net model;
+    const Tensor seen = model.add_buffer("seen", zeros({6}));
+    nn::SGD optimizer(model.parameters());
+    const auto loss = [&](const nn::Batch& batch) {
+      seen.add_(sum(batch["x"]));
+      return model.loss(batch);
+    };
+    std::vector<std::string> notices;
+    set_log_sink([&](std::string_view message) { notices.emplace_back(message); });
+    Session(model, optimizer, net_rows(8), 4, group, loss, {.check_every = 1}).trainer.train(3);
+    set_log_sink({});
+    ASSERT_EQ(notices.size(), group.rank() == 0 ? 1u : 0u);
+    for (const std::string& notice : notices) EXPECT_TRUE(contains(notice, {"'seen' differs"}));
   });
 }
 
