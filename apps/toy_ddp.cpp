@@ -39,7 +39,8 @@ static void train(int64_t steps, uint64_t seed, std::optional<int64_t> batch) {
   ddp.check_replicas();
 
   const dist::GroupInfo& info = group.info();
-  std::string line = fmt::format("rank {} on {}: {} rows", rank, info.ranks[rank].device, rows);
+  std::string line = fmt::format("rank {} on {}: {} row{}", rank, info.ranks[rank].device, rows,
+                                 rows == 1 ? "" : "s");
   if (rows > 0) line += fmt::format(", loss {:.6f}", loss.item());
   if (group.device() == Device::cuda) {
     const MemoryStats memory = memory_stats(Device::cuda);

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <numeric>
 
+#include "apps/cli/refuse.h"
 #include "apps/commands.h"
 #include "apps/train/setup.h"
 #include "lockstep/tensor/memory.h"
@@ -85,6 +86,10 @@ void bench_step(const BenchStepFlags& flags) {
   const std::unique_ptr<Task> task = make_task(flags.task);
   const std::unique_ptr<nn::Optimizer> optimizer = make_optimizer(flags, *task);
   const int64_t batch = flags.rows.value_or(task->recipe.bench_rows) * group.world_size();
+  if (batch > task->train_set->size()) {
+    refuse("the ranks need {} rows for a batch, but {} has {}. Lower --rows", batch,
+           flags.task.data, task->train_set->size());
+  }
   nn::DataLoader loader(task->train_set,
                         {.batch_size = batch, .seed = flags.task.seed, .drop_last = true});
   const dist::TrainerOptions options = make_trainer_options(flags, *task, batch);

@@ -66,6 +66,9 @@ class GptTask : public Task {
     if (options.init.empty()) {
       model_ = std::make_unique<Gpt>(config);
       model_->initialize();
+    } else if (const std::optional<NamedTensors> saved = weights_in_checkpoint(options.init)) {
+      model_ = std::make_unique<Gpt>(config);
+      load_starting_weights(*model_, *saved, options.init);
     } else {
       model_ = load_gpt(config, options.init);
     }

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "apps/cli/refuse.h"
+#include "apps/table/text.h"
 
 namespace lockstep::apps {
 namespace {
@@ -43,9 +44,9 @@ bool lock_out_other_runs(FILE* file) {
 }  // namespace
 
 std::string describe(const Score& score) {
-  return fmt::format("test loss {:.4f}{} on {} samples", score.loss,
+  return fmt::format("test loss {:.4f}{} on {}", score.loss,
                      score.accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *score.accuracy) : "",
-                     score.samples);
+                     table::counted(score.samples, "sample"));
 }
 
 std::string json_number(double value) {
@@ -58,6 +59,8 @@ std::string json_fields(const Score& score) {
   if (score.accuracy) fields += ", \"test_accuracy\": " + json_number(*score.accuracy);
   return fields;
 }
+
+bool RunFolder::holds_run(const fs::path& path) { return file_of_a_run(path) != nullptr; }
 
 void RunFolder::require_unused(const fs::path& path) {
   if (const char* name = file_of_a_run(path)) {
@@ -86,10 +89,13 @@ RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(nullptr, 
 }
 
 void RunFolder::clear(const fs::path& init) const {
-  if (file_of_a_run(path_) == nullptr) return;
+  if (!holds_run(path_)) return;
+  std::error_code absent;
+  if (fs::equivalent(init, path_ / kCheckpoint, absent))
+    refuse("--overwrite would delete {}, which --init starts from. Choose another --out",
+           init.string());
   for (const char* name : {kCheckpoint, "trace.json", "report.html"}) fs::remove(path_ / name);
   TensorBoardWriter::remove_files(path_);
-  std::error_code absent;
   if (fs::equivalent(init, path_, absent) || fs::equivalent(init, path_ / kWeightFiles[0], absent))
     return;
   for (const char* name : kWeightFiles) fs::remove(path_ / name);

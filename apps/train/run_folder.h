@@ -31,13 +31,15 @@ class RunFolder {
  public:
   static constexpr const char* kCheckpoint = "checkpoint.safetensors";
 
-  // Throws InputError if the folder holds a run.
+  static bool holds_run(const std::filesystem::path& path);
+  // Throws InputError if it does.
   static void require_unused(const std::filesystem::path& path);
 
   // Creates the folder, and keeps other runs out of it. Nothing in it changes yet.
   explicit RunFolder(std::filesystem::path path);
 
-  // Removes an earlier run's files, but for the weights if `init` is among them.
+  // Removes an earlier run's files, but for the weights if `init` is among them. Refuses if
+  // `init` is the checkpoint.
   void clear(const std::filesystem::path& init) const;
   // Drops the metrics of later steps, which a killed run took after its last checkpoint. Returns
   // the last loss that remains.

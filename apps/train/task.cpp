@@ -63,14 +63,10 @@ void refuse_foreign_flags(const TaskOptions& options) {
   refuse_if(options.channels && options.model != "cnn", "--channels", "cnn");
 }
 
-void load_starting_weights(nn::Module& model, std::filesystem::path path) {
+void start_from(nn::Module& model, std::filesystem::path path) {
   if (std::filesystem::is_directory(path)) path /= "model.safetensors";
-  const Safetensors file = load_safetensors(path);
-  try {
-    model.load_state_dict(file.tensors);
-  } catch (const Error& error) {
-    refuse("--init {}: {}", path.string(), error.what());
-  }
+  const std::optional<NamedTensors> saved = weights_in_checkpoint(path);
+  load_starting_weights(model, saved ? *saved : load_safetensors(path).tensors, path);
 }
 
 // Learns "y" from "x": classes by cross-entropy, numbers by the mean squared error.
@@ -95,7 +91,7 @@ class SupervisedTask : public Task {
              .channels = options.channels.value_or(defaults.channels),
              .dropout = options.dropout};
     model_ = make_model(spec_);
-    if (!options.init.empty()) load_starting_weights(*model_, options.init);
+    if (!options.init.empty()) start_from(*model_, options.init);
     recipe = defaults.recipe;
     if (spec_.name == "mlp" && !spec_.classifies) recipe.lr = kMlpRegressionRate;
     train_set = source_.train;
@@ -106,7 +102,7 @@ class SupervisedTask : public Task {
   nn::Module& model() override { return *model_; }
 
   dist::Loss loss(const nn::Batch& batch) override {
-    return {mean_loss((*model_)(batch["x"]), batch["y"]), static_cast<double>(batch.rows)};
+    return {mean_loss((*model_)(batch["x"]), batch["y"]), batch.rows};
   }
 
   dist::Totals measure(const nn::Batch& batch) override {
@@ -135,6 +131,28 @@ class SupervisedTask : public Task {
 };
 
 }  // namespace
+
+std::optional<NamedTensors> weights_in_checkpoint(const std::filesystem::path& path) {
+  constexpr std::string_view kPrefix = "model.";
+  std::error_code absent;
+  if (!std::filesystem::is_regular_file(path, absent)) return std::nullopt;
+  const Safetensors file = load_safetensors(path);
+  if (!file.metadata.contains("checkpoint_version")) return std::nullopt;
+  NamedTensors weights;
+  for (const auto& [name, value] : file.tensors) {
+    if (name.starts_with(kPrefix)) weights.set(name.substr(kPrefix.size()), value);
+  }
+  return weights;
+}
+
+void load_starting_weights(nn::Module& model, const NamedTensors& weights,
+                           const std::filesystem::path& init) {
+  try {
+    model.load_state_dict(weights);
+  } catch (const Error& error) {
+    refuse("--init {}: {}", init.string(), error.what());
+  }
+}
 
 std::unique_ptr<Task> make_task(const TaskOptions& options) {
   manual_seed(options.seed);

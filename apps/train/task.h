@@ -59,6 +59,12 @@ class Task {
 // Seeds the default generator first. Bad input throws InputError.
 std::unique_ptr<Task> make_task(const TaskOptions& options);
 
+// If `path` is a checkpoint, the model's tensors in it, named as in state_dict().
+std::optional<NamedTensors> weights_in_checkpoint(const std::filesystem::path& path);
+// Refuses weights that do not fit, naming `init` as their source.
+void load_starting_weights(nn::Module& model, const NamedTensors& weights,
+                           const std::filesystem::path& init);
+
 // What make_task calls for gpt.
 std::unique_ptr<Task> make_gpt_task(const TaskOptions& options);
 

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "apps/cli/refuse.h"
 #include "apps/commands.h"
 #include "apps/table/flags.h"
+#include "apps/table/text.h"
 #include "apps/train/progress.h"
 #include "apps/train/run_folder.h"
 #include "apps/train/setup.h"
@@ -16,6 +18,8 @@
 
 namespace lockstep::apps {
 namespace {
+
+using table::counted;
 
 struct TrainFlags : StepFlags {
   std::filesystem::path out;
@@ -104,9 +108,12 @@ dist::TrainerOptions TrainingRun::trainer_options() {
 
   const int64_t pieces = options.exact ? (batch_ - 1) / options.micro_batch + 1 : batch_;
   if (group_.rank() == 0 && pieces < group_.world_size()) {
-    log_notice(fmt::format("{} of the {} ranks will idle, since a batch has only {} {}",
-                           group_.world_size() - pieces, group_.world_size(), pieces,
-                           options.exact ? "micro-batches. Try a smaller --micro-batch" : "rows"));
+    log_notice(fmt::format("{} of the {} ranks will idle, since a batch has only {}",
+                           group_.world_size() - pieces, group_.world_size(),
+                           options.exact && options.micro_batch > 1 && batch_ > 1
+                               ? fmt::format("{} micro-batch{}. Try a smaller --micro-batch",
+                                             pieces, pieces == 1 ? "" : "es")
+                               : counted(pieces, "row")));
   }
   return options;
 }
@@ -120,12 +127,15 @@ void TrainingRun::start() {
   const bool resumed = flags_.resume && trainer_->resume();
   if (trainer_->steps() > total_steps_) {
     refuse(
-        "the run in {} has already taken {} steps, and {} were asked for. --steps and --epochs "
+        "the run in {} has already taken {} steps, more than the {} asked for. --steps and "
+        "--epochs "
         "give the length of the whole run",
         flags_.out.string(), trainer_->steps(), total_steps_);
   }
   if (!folder_) return;
   if (flags_.overwrite) folder_->clear(flags_.task.init);
+  if (flags_.resume && !resumed && RunFolder::holds_run(flags_.out))
+    log_notice(fmt::format("{} has no checkpoint, so the run starts anew", flags_.out.string()));
   last_loss_ = folder_->continue_after(trainer_->steps()).value_or(NAN);
   introduce();
   if (resumed) log_notice(fmt::format("Resuming after step {}", trainer_->steps()));
@@ -135,10 +145,10 @@ void TrainingRun::start() {
 void TrainingRun::introduce() const {
   int64_t parameters = 0;
   for (const Tensor& parameter : task_->model().parameters()) parameters += parameter.numel();
-  log_notice(fmt::format("Training {} with {} parameters on {} rows", task_->description,
-                         parameters, task_->train_set->size()));
-  log_notice(fmt::format("{} steps of {} rows on {} rank{} ({}, {}){}", total_steps_, batch_,
-                         group_.world_size(), group_.world_size() == 1 ? "" : "s",
+  log_notice(fmt::format("Training {} with {} parameters on {}", task_->description, parameters,
+                         counted(task_->train_set->size(), "row")));
+  log_notice(fmt::format("{} of {} on {} ({}, {}){}", counted(total_steps_, "step"),
+                         counted(batch_, "row"), counted(group_.world_size(), "rank"),
                          to_string(group_.device()), to_string(group_.info().backend),
                          flags_.exact ? ", in exact mode" : ""));
   // Where there is a driver, rank setup has said so already.
@@ -160,9 +170,9 @@ bool TrainingRun::train() {
         std::min({total_steps_ - done, steps_to(eval_every_), steps_to(flags_.checkpoint_every)});
     if (!trainer_->train(done + ahead)) return false;
     if (evaluates_at(done + ahead)) evaluate();
-    if (ahead == steps_to(flags_.checkpoint_every)) trainer_->save();
+    if (ahead == steps_to(flags_.checkpoint_every) || done + ahead == total_steps_)
+      trainer_->save();
   }
-  trainer_->save();
   return true;
 }
 
@@ -212,7 +222,7 @@ int TrainingRun::finish() {
 
 void TrainingRun::print_result() const {
   if (!flags_.json) {
-    fmt::print("{} steps; last loss {:.4f}{}\nSaved in {}\n", total_steps_, last_loss_,
+    fmt::print("{}; last loss {:.4f}{}\nSaved in {}\n", counted(total_steps_, "step"), last_loss_,
                score_ ? "; " + describe(*score_) : "", flags_.out.string());
     return;
   }
@@ -222,6 +232,12 @@ void TrainingRun::print_result() const {
       total_steps_, json_number(last_loss_), group_.world_size(), to_string(group_.info().backend),
       to_string(group_.device()),
       score_ ? fmt::format(", \"test_samples\": {}{}", score_->samples, json_fields(*score_)) : "");
+}
+
+// torchrun sets the same variable as `lockstep run`.
+bool launcher_may_restart() {
+  const char* restarts = std::getenv("TORCHELASTIC_MAX_RESTARTS");
+  return restarts != nullptr && std::strtol(restarts, nullptr, 10) > 0;
 }
 
 }  // namespace
@@ -241,7 +257,8 @@ void add_train(cli::Command& parent) {
   command.flag("--target", flags.task.target, "The column of a table to predict")
       .value_name("NAME");
   table::add_flags(command, flags.task.table);
-  command.flag("--init", flags.task.init, "Starting weights: a safetensors file or a folder");
+  command.flag("--init", flags.task.init,
+               "Starting weights: a safetensors file, a checkpoint or a folder");
   command.flag("--batch", flags.batch, "Rows per step, over all ranks")
       .at_least(1)
       .at_most(1 << 24);
@@ -266,6 +283,12 @@ void add_train(cli::Command& parent) {
     if (flags.out.empty()) refuse("--out must name a folder");
     if (flags.resume && flags.overwrite)
       refuse("--resume keeps the run in DIR and --overwrite replaces it: choose one");
+    if (flags.overwrite && flags.checkpoint_every > 0 && launcher_may_restart()) {
+      refuse(
+          "with --max-restarts, --overwrite would delete the checkpoint at each restart. Remove "
+          "the "
+          "old run yourself, and give --resume");
+    }
     // Under a launcher it is for rank 0 to look: the others may not even see the folder.
     if (!flags.resume && !flags.overwrite && !dist::under_launcher())
       RunFolder::require_unused(flags.out);

@@ -123,6 +123,23 @@ TEST(TrainCommand, TakesAModulePrefixAndListsAllOtherDifferences) {
   EXPECT_TRUE(files_in(folder / "run") == before);
 }
 
+TEST(TrainCommand, StartsANewRunFromTheWeightsInACheckpoint) {
+  for (const std::string model : {"toy", "gpt --width 8 --heads 2 --layers 1 --context 8"}) {
+    const TempDir folder;
+    const std::string words = model + " --data synthetic --steps 2";
+    ASSERT_TRUE(succeeds(train_command(words, folder / "old")));
+    const Args init{"--init", folder / "old/checkpoint.safetensors"};
+    ASSERT_TRUE(succeeds(train_command(words + " --lr 0", folder / "new", init)));
+    EXPECT_TRUE(read_file(folder / "new/model.safetensors") ==
+                read_file(folder / "old/model.safetensors"));
+
+    const auto before = files_in(folder / "old");
+    EXPECT_TRUE(
+        refused(train_command(words + " --overwrite", folder / "old", init), {"would delete"}));
+    EXPECT_TRUE(files_in(folder / "old") == before);
+  }
+}
+
 TEST(TrainCommand, KeepsARunUnlessToldToReplaceIt) {
   const TempDir folder;
   const auto toy = [&](const std::string& words) {
@@ -189,32 +206,68 @@ TEST(TrainCommand, ARankThatDiesEndsTheJob) {
   }
 }
 
-TEST(TrainCommand, TheLauncherCarriesARunThroughAKilledRank) {
+// Each rank leaves its process id in `folder`, and then becomes the trainer.
+Args restarted_twice(const fs::path& folder, const Args& trainer) {
+  Args command{program("lockstep"), "run", "--nproc", "3", "--max-restarts", "2", "--"};
+  command.insert(command.end(), {"sh", "-c", R"(echo $$ > "$0/pid$RANK" && exec "$@")", folder});
+  command.insert(command.end(), trainer.begin(), trainer.end());
+  return command;
+}
+
+TEST(TrainCommand, TheLauncherCarriesARunThroughKilledRanksToTheBytesOfAnUnbrokenOne) {
   const TempDir folder;
-  // Each rank leaves its process id behind, and then becomes the trainer.
-  Args command{program("lockstep"),
-               "run",
-               "--nproc",
-               "2",
-               "--max-restarts",
-               "1",
-               "--",
-               "sh",
-               "-c",
-               R"(echo $$ > "$0/pid$RANK" && exec "$@")",
-               folder.path()};
-  for (const std::string& word :
-       train_command(std::string(kEndlessToy) + "--checkpoint-every 20 --resume", folder / "run")) {
-    command.push_back(word);
-  }
-  Process job(command);
-  ASSERT_TRUE(eventually([&] { return exists(folder / "run/checkpoint.safetensors"); }));
-  ASSERT_EQ(kill(std::stoi(read_file(folder / "pid1")), SIGKILL), 0);
-  ASSERT_TRUE(job.wait_for_output("Resuming after step")) << job.err();
+  const std::string flags =
+      "toy --data synthetic --exact --dropout 0.1 --optimizer adamw --eval-every 1000000000 "
+      "--resume --steps ";
+  const fs::path checkpoint = folder / "run/checkpoint.safetensors";
+  const auto saved_step = [&] {
+    return exists(checkpoint) ? std::stoll(load_safetensors(checkpoint).metadata.at("step")) : 0;
+  };
+  Process job(restarted_twice(
+      folder.path(), train_command(flags + "1000000000 --checkpoint-every 20", folder / "run")));
+  // Whether the job has restarted so often, and saved since.
+  const auto gets_on = [&](int restarts) {
+    const auto resumed = [&] {
+      const std::string err = job.err();
+      int count = 0;
+      for (size_t at = 0; (at = err.find("Resuming after", at)) != err.npos; ++at) ++count;
+      return count == restarts;
+    };
+    if (!eventually(resumed)) return false;
+    return eventually([&, before = saved_step()] { return saved_step() > before; });
+  };
+  ASSERT_TRUE(gets_on(0)) << job.err();
+  ASSERT_EQ(kill(std::stoi(read_file(folder / "pid2")), SIGKILL), 0);
+  ASSERT_TRUE(gets_on(1)) << job.err();
+  ASSERT_EQ(kill(std::stoi(read_file(folder / "pid0")), SIGKILL), 0);
+  ASSERT_TRUE(gets_on(2)) << job.err();
   job.signal(SIGTERM);
   EXPECT_EQ(job.wait().code, 128 + SIGTERM) << job.err();
-  EXPECT_EQ(load_safetensors(folder / "run/checkpoint.safetensors").metadata.at("step"),
-            std::to_string(lines_in(folder / "run/metrics.jsonl")));
+  EXPECT_EQ(saved_step(), lines_in(folder / "run/metrics.jsonl"));
+
+  const std::string rest = flags + std::to_string(saved_step() + 5);
+  for (const char* name : {"run", "unbroken"})
+    ASSERT_TRUE(succeeds(train_command(rest, folder / name)));
+  for (const char* file : {"model.safetensors", "checkpoint.safetensors", "metrics.jsonl"}) {
+    EXPECT_TRUE(read_file(folder / "run" / file) == read_file(folder / "unbroken" / file)) << file;
+  }
+}
+
+TEST(TrainCommand, RefusesToOverwriteItsCheckpointAtEachRestart) {
+  const TempDir folder;
+  const Outcome outcome =
+      run(train_command("toy --data synthetic --overwrite --checkpoint-every 5", folder / "run"),
+          {{"TORCHELASTIC_MAX_RESTARTS", "1"}});
+  EXPECT_EQ(outcome.code, 2) << outcome;
+  EXPECT_TRUE(contains(outcome.err, {"--max-restarts", "--resume"}));
+}
+
+TEST(TrainCommand, CountsOneOfAThingInTheSingular) {
+  const TempDir folder;
+  const Outcome outcome =
+      run(train_command("toy --data synthetic --steps 1 --batch 1", folder.path()));
+  EXPECT_TRUE(contains(outcome.err, {"1 step of 1 row on 1 rank "}));
+  EXPECT_TRUE(outcome.out.starts_with("1 step; ")) << outcome;
 }
 
 TEST(TrainCommand, TwoRunsCannotShareAFolder) {
@@ -224,6 +277,11 @@ TEST(TrainCommand, TwoRunsCannotShareAFolder) {
   first.signal(SIGSTOP);
   EXPECT_TRUE(refused(train_command("toy --data synthetic --overwrite", folder.path()),
                       {"another run is writing"}));
+}
+
+TEST(BenchStep, RefusesMoreRowsThanTheDataHas) {
+  EXPECT_TRUE(
+      refused({program("lockstep"), "bench", "step", "toy", "--rows", "16384"}, {"--rows"}));
 }
 
 TEST(BenchStep, ASteadyStepTakesNoMemoryFromTheSystem) {
