@@ -111,11 +111,15 @@ int default_card(const gpu::Survey& found) {
   return usable.front();
 }
 
-// Asks every time, since the program's own CUDA code may have switched devices.
+// Asks every time, since the program's own CUDA code may have switched devices. A new thread
+// answers 0 while it has no current context at all, which cuBLAS and the driver's calls need.
 cudaError_t bind_thread(int index) {
+  thread_local bool has_context = false;
   int current = -1;
-  if (cudaGetDevice(&current) == cudaSuccess && current == index) return cudaSuccess;
-  return cudaSetDevice(index);
+  if (has_context && cudaGetDevice(&current) == cudaSuccess && current == index) return cudaSuccess;
+  const cudaError_t status = cudaSetDevice(index);
+  has_context = status == cudaSuccess;
+  return status;
 }
 
 }  // namespace

@@ -112,6 +112,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                           const void* beta, void* c, cudaDataType c_type, int ldc,
                                           long long c_stride, int batch,
                                           cublasComputeType_t precision, cublasGemmAlgo_t) {
+  if (!emulator::thread_has_context()) emulator::die("cuBLAS was called with no current context");
   const emulator::BlasOperand left{a, a_type, op_a, m, k, lda, a_stride};
   const emulator::BlasOperand right{b, b_type, op_b, k, n, ldb, b_stride};
   const emulator::BlasOperand out{c, c_type, CUBLAS_OP_N, m, n, ldc, c_stride};

@@ -17,6 +17,7 @@ namespace emulator {
 namespace {
 
 thread_local int current_device = 0;
+thread_local bool context_is_current = false;
 unsigned cards_with_context = 0;
 
 std::string_view variable(const char* name, const char* otherwise) {
@@ -79,12 +80,15 @@ Lock lock_state() {
 
 Lock begin_call() {
   Lock lock = lock_state();
+  context_is_current = true;
   if ((cards_with_context >> current_card() & 1) == 0) {
     cards_with_context |= 1u << current_card();
     std::fprintf(stderr, "emulator: context on card %d\n", current_card());
   }
   return lock;
 }
+
+bool thread_has_context() { return context_is_current; }
 
 int current_card() { return visible_cards().at(current_device); }
 

@@ -29,6 +29,8 @@ using Lock = std::unique_lock<std::mutex>;
 Lock lock_state();
 // Also gives the calling thread's current device a context, as nearly every CUDA call does.
 Lock begin_call();
+// False until this thread has made such a call, whichever device cudaGetDevice names.
+bool thread_has_context();
 
 // As the machine numbers it, whatever CUDA_VISIBLE_DEVICES says.
 int current_card();

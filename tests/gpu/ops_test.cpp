@@ -182,6 +182,14 @@ TEST(GpuRuntime, ThreadsShareTheWorkspaceSafely) {
   add_up(3);
 }
 
+// The result's memory comes from the cache, so nothing else makes the thread's context current.
+TEST(GpuRuntime, ANewThreadsFirstCallMayBeToCublas) {
+  const Tensor square = ones({80, 80}, DType::f32, Device::cuda);
+  const auto multiply = [&] { EXPECT_EQ(matmul(square, square)[0][0].item(), 80); };
+  multiply();
+  const std::jthread other(multiply);
+}
+
 TEST(GpuGraph, ReplayFollowsItsInputAndSparesLaterTensors) {
   const Tensor input = zeros({100}, DType::f32, Device::cuda), output = zeros_like(input);
   std::unique_ptr<kernels::GpuGraph> graph;
