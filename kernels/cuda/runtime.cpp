@@ -66,7 +66,9 @@ class CudaGraph final : public GpuGraph {
   CudaGraph(cudaGraph_t graph, cudaStream_t stream, std::vector<PinnedMemory> constants)
       : stream_(stream), constants_(std::move(constants)) {
     enter();
-    const cudaError_t status = cudaGraphInstantiateWithFlags(&executable_, graph, 0);
+    // Or recorded collectives would lose the communication stream's priority.
+    const cudaError_t status =
+        cudaGraphInstantiateWithFlags(&executable_, graph, cudaGraphInstantiateFlagUseNodePriority);
     LOCKSTEP_CUDA_RELEASE(cudaGraphDestroy, graph);
     check(status, "cudaGraphInstantiate");
   }

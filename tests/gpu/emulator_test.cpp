@@ -32,6 +32,20 @@ TEST_F(EmulatorDeathTest, AKernelCannotBeGivenHostMemory) {
   EXPECT_DEATH(run([](float*) {}, host), "not within device or pinned memory");
 }
 
+TEST_F(EmulatorDeathTest, NorCanItBeGivenHostMemoryInAStruct) {
+#if !__has_builtin(__builtin_clear_padding)
+  GTEST_SKIP() << "this compiler cannot tell a struct's members from its padding";
+#endif
+  struct Operands {
+    float *device, *host;
+  };
+  float host[64];
+  const cudaLaunchConfig_t config{1, 64, stream_};
+  void (*kernel)(Operands) = [](Operands) {};
+  EXPECT_DEATH(cudaLaunchKernelEx(&config, kernel, Operands{data_, host}),
+               "host pointer at byte 8");
+}
+
 TEST_F(EmulatorDeathTest, AWriteBeyondAnAllocationIsSeen) {
   EXPECT_DEATH(run([](float* x) { x[threadIdx.x + 1] = 1; }, data_),
                "beyond the end|use-after-poison");

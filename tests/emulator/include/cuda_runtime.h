@@ -35,6 +35,7 @@ enum cudaMemcpyKind { cudaMemcpyDefault };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 constexpr unsigned cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2, cudaHostAllocMapped = 2;
+constexpr unsigned cudaGraphInstantiateFlagUseNodePriority = 8;
 
 using cudaStream_t = struct CUstream_st*;
 using cudaEvent_t = struct CUevent_st*;
@@ -97,6 +98,8 @@ namespace emulator {
 
 // Null passes. Anything else must be device or pinned memory.
 void require_reachable(const void* pointer, size_t bytes, const char* role);
+// No word of the struct may be an address in ordinary host memory.
+void refuse_host_pointers(const void* members, size_t bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> thread);
 void block_barrier(int line);
 // Every lane of the warp gives a word, and gets all 32.
@@ -109,9 +112,16 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                Arguments&&... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096 &&
                 (std::is_trivially_copyable_v<Parameters> && ...));
-  const auto check = [](const auto& argument) {
-    if constexpr (std::is_pointer_v<std::remove_cvref_t<decltype(argument)>>) {
+  const auto check = []<class Argument>([[maybe_unused]] Argument argument) {
+    if constexpr (std::is_pointer_v<Argument>) {
       emulator::require_reachable(argument, 0, "a kernel's argument");
+    } else if constexpr (requires { argument.stride[0][0]; }) {
+      // A Walk has no pointers, and its unused dimensions hold whatever was on the stack.
+    } else if constexpr (alignof(Argument) == alignof(void*) && std::is_class_v<Argument>) {
+#if __has_builtin(__builtin_clear_padding)  // Padding may hold what is left of an old pointer.
+      __builtin_clear_padding(&argument);
+      emulator::refuse_host_pointers(&argument, sizeof argument);
+#endif
     }
   };
   (check(arguments), ...);
