@@ -218,7 +218,7 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
       new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
   state_->position.batches = loader.position();
   state_->step.emplace(model, optimizer, group, std::move(loss), state_->options);
-  if (state_->options.cuda_graph) state_->graph.emplace(*state_->step, model, group);
+  if (state_->options.cuda_graph) state_->graph.emplace(*state_->step, model, optimizer, group);
   if (state_->options.stop_on_signals) state_->signals.emplace();
 }
 

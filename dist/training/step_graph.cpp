@@ -17,9 +17,11 @@ void describe_form(std::span<const nn::Batch> share, std::vector<int64_t>& form)
 
 }  // namespace
 
-StepGraph::StepGraph(TrainingStep& step, const nn::Module& model, const ProcessGroup& group)
+StepGraph::StepGraph(TrainingStep& step, nn::Module& model, const nn::Optimizer& optimizer,
+                     const ProcessGroup& group)
     : step_(step),
-      model_(model),
+      modules_(model.modules()),
+      optimizer_(optimizer),
       group_(group),
       parameters_(model.parameters()),
       plan_(zeros({}, DType::i32)) {
@@ -60,9 +62,11 @@ StepGraph::Plan StepGraph::agree_on(Plan own) const {
   return static_cast<Plan>(plan);
 }
 
-// Freezing a parameter moves the gradients, and eval mode changes the work.
+// Freezing a parameter moves the gradients, a new group moves the optimizer's tables, and a
+// module's mode changes the work.
 void StepGraph::forget_if_model_changed() {
-  std::vector<bool> state{model_.is_training()};
+  std::vector<size_t> state{optimizer_.group_count()};
+  for (const nn::Module* module : modules_) state.push_back(module->is_training());
   for (const Tensor& parameter : parameters_) state.push_back(parameter.requires_grad());
   if (state == model_state_) return;
   model_state_ = std::move(state);

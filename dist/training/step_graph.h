@@ -14,7 +14,8 @@ namespace lockstep::dist::detail {
 class StepGraph {
  public:
   // Throws InputError if steps cannot be recorded in this group.
-  StepGraph(TrainingStep& step, const nn::Module& model, const ProcessGroup& group);
+  StepGraph(TrainingStep& step, nn::Module& model, const nn::Optimizer& optimizer,
+            const ProcessGroup& group);
 
   // Collective. The batches may be on the CPU.
   void run(std::span<const nn::Batch> share);
@@ -31,12 +32,13 @@ class StepGraph {
   void replay(std::span<const nn::Batch> share);
 
   TrainingStep& step_;
-  const nn::Module& model_;
+  const std::vector<nn::Module*> modules_;
+  const nn::Optimizer& optimizer_;
   const ProcessGroup group_;
   const std::vector<Tensor> parameters_;
   const Tensor plan_;
 
-  std::vector<bool> model_state_;
+  std::vector<size_t> model_state_;
   Form form_, last_form_, recorded_form_;
   std::vector<nn::Batch> inputs_;  // Where the graph reads its batches.
   std::optional<lockstep::detail::Reservation> memory_;
