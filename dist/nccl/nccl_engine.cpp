@@ -84,6 +84,10 @@ class NcclEngine final : public Engine {
     last_launch_ = steady_seconds();
   }
 
+  void note_waited(const Operation* operation) {
+    open_exchange_.compare_exchange_strong(operation, nullptr);
+  }
+
   const int rank, ranks;
   std::unique_ptr<Communicator> communicator;
 
@@ -94,6 +98,7 @@ class NcclEngine final : public Engine {
   std::shared_ptr<SpareEvents> events_ = std::make_shared<SpareEvents>();
   std::unique_ptr<kernels::GpuEvent> last_done_ = runtime_.make_event();
   std::atomic<double> last_launch_{0};
+  std::atomic<const Operation*> open_exchange_{nullptr};  // Never followed: it may be gone.
   std::thread aborter_;
 };
 
@@ -114,7 +119,7 @@ class NcclOperation final : public StreamOperation {
 
   ~NcclOperation() override {
     try {
-      NcclOperation::join();
+      take_result();
     } catch (const Error&) {
       // The GPU has failed, and its next use says how.
     }
@@ -123,17 +128,27 @@ class NcclOperation final : public StreamOperation {
   void launch() override {
     wait_for_inputs();
     enqueue(*engine_.communicator);
+  }
+
+  bool finished() override {
+    if (call_.signature.op == Op::exchange && !engine_.communicator->is_queued()) return false;
     mark_done();
     engine_.note_launch();
     has_gathered_ = gathered_.defined();
+    return true;
   }
 
   void join() override {
+    engine_.note_waited(this);
+    take_result();
+  }
+
+ private:
+  void take_result() {
     StreamOperation::join();
     if (std::exchange(has_gathered_, false) && keeps_result()) write_extremes();
   }
 
- private:
   bool keeps_result() const {
     return call_.signature.op != Op::reduce || call_.signature.root == engine_.rank;
   }
@@ -166,7 +181,7 @@ class NcclOperation final : public StreamOperation {
           transfers.push_back({tensor.raw_data(), tensor.nbytes(), peer, send});
       }
     }
-    if (!transfers.empty()) nccl.exchange(transfers.data(), transfers.size());
+    if (!transfers.empty()) nccl.start_exchange(transfers.data(), transfers.size());
   }
 
   void write_extremes() const {
@@ -191,8 +206,18 @@ class NcclOperation final : public StreamOperation {
 static_assert(static_cast<int>(ReduceOp::mean) == static_cast<int>(Communicator::Reduction::mean) &&
               static_cast<int>(ReduceOp::max) == static_cast<int>(Communicator::Reduction::max));
 
+// Our transports run adjacent messages together. NCCL runs one call after the other, and two ranks
+// that each queued a send before a recv would wait for each other for ever.
 std::unique_ptr<Operation> NcclEngine::begin(Call& call) {
-  return std::make_unique<NcclOperation>(*this, call, events_);
+  const bool is_exchange = call.signature.op == Op::exchange;
+  if (is_exchange && open_exchange_ != nullptr) {
+    fail<InputError>(
+        "NCCL cannot run separate messages of GPU tensors together, and an earlier one has not "
+        "been waited for: call its wait() first, or give all messages to one exchange_async");
+  }
+  auto operation = std::make_unique<NcclOperation>(*this, call, events_);
+  open_exchange_ = is_exchange ? operation.get() : nullptr;
+  return operation;
 }
 
 }  // namespace

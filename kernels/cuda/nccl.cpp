@@ -7,6 +7,7 @@
 #include <cstring>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -18,6 +19,10 @@
 
 namespace lockstep::kernels::cuda {
 namespace {
+
+// A rank that dies may close NCCL's sockets well before its others, as the driver is slow to let go
+// of a process. A network error is kept back this long, so that the owner can name that rank first.
+constexpr std::chrono::seconds kNetworkErrorDelay{3};
 
 struct NcclApi {
   SharedLibrary library{"NCCL", "libnccl.so.2"};
@@ -77,7 +82,8 @@ class NcclCommunicator final : public Communicator {
       : stream_(stream), check_(std::move(check)) {}
 
   ~NcclCommunicator() override {
-    if (connected_ && !aborted_ && std::uncaught_exceptions() == exceptions_at_birth_) close();
+    const bool is_sound = connected_ && !aborted_ && !network_error_;
+    if (is_sound && std::uncaught_exceptions() == exceptions_at_birth_) close();
     abort();
   }
 
@@ -117,8 +123,9 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
-  void exchange(const Transfer* transfers, size_t count) override {
-    call("ncclSend or ncclRecv", [&] {
+  void start_exchange(const Transfer* transfers, size_t count) override {
+    enter();
+    const ncclResult_t started = unless_aborted([&] {
       ncclResult_t status = api_.ncclGroupStart();
       if (status != ncclSuccess) return status;
       for (size_t i = 0; i < count && !is_nccl_error(status); ++i) {
@@ -129,13 +136,22 @@ class NcclCommunicator final : public Communicator {
       const ncclResult_t ended = api_.ncclGroupEnd();
       return is_nccl_error(status) ? status : ended;
     });
+    if (started != ncclInProgress) check_nccl(started, "ncclSend or ncclRecv");
+  }
+
+  bool is_queued() override {
+    enter();
+    const ncclResult_t status = unless_aborted([&] { return state(); });
+    if (status != ncclInProgress) check_nccl(status, "ncclSend or ncclRecv");
+    return status == ncclSuccess;
   }
 
   std::string error() override {
     if (aborted_) return {};
     enter();
     const std::lock_guard lock(mutex_);
-    const ncclResult_t status = aborted_ ? ncclSuccess : state();
+    const ncclResult_t status =
+        aborted_ ? ncclSuccess : delaying_network_errors([&] { return state(); });
     return is_nccl_error(status) ? describe_nccl_error(status) : "";
   }
 
@@ -157,6 +173,11 @@ class NcclCommunicator final : public Communicator {
  private:
   using Clock = std::chrono::steady_clock;
 
+  struct NetworkError {
+    ncclResult_t status;
+    Clock::time_point due;
+  };
+
   ncclResult_t state() {
     ncclResult_t pending = ncclSuccess;
     const ncclResult_t status = api_.ncclCommGetAsyncError(comm_, &pending);
@@ -164,10 +185,20 @@ class NcclCommunicator final : public Communicator {
   }
 
   template <class Call>
+  ncclResult_t delaying_network_errors(const Call& nccl_call) {
+    if (!network_error_) {
+      const ncclResult_t status = nccl_call();
+      if (status != ncclRemoteError && status != ncclSystemError) return status;
+      network_error_ = NetworkError{status, Clock::now() + kNetworkErrorDelay};
+    }
+    return Clock::now() < network_error_->due ? ncclInProgress : network_error_->status;
+  }
+
+  template <class Call>
   ncclResult_t unless_aborted(const Call& nccl_call) {
     {
       const std::lock_guard lock(mutex_);
-      if (!aborted_) return nccl_call();
+      if (!aborted_) return delaying_network_errors(nccl_call);
     }
     check_();  // Throws the cause, if the owner knows one.
     fail("the NCCL communicator was aborted: form a new process group");
@@ -210,6 +241,7 @@ class NcclCommunicator final : public Communicator {
   std::function<void()> check_;
   std::mutex mutex_;
   ncclComm_t comm_ = nullptr;
+  std::optional<NetworkError> network_error_;
   const int exceptions_at_birth_ = std::uncaught_exceptions();
   bool connected_ = false;
   std::atomic<bool> aborted_{false};

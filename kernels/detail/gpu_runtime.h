@@ -55,8 +55,10 @@ class Communicator {
   virtual void all_gather(void* out, const void* in, size_t bytes_per_rank) = 0;
   virtual void reduce_scatter(void* out, const void* in, size_t count_per_rank, DType,
                               Reduction) = 0;
-  // All at once, so that their order cannot deadlock.
-  virtual void exchange(const Transfer* transfers, size_t count) = 0;
+  // All at once, so that their order cannot deadlock. A first message to a peer waits for that
+  // peer, so this only starts: no other operation, and no event, may follow until `is_queued`.
+  virtual void start_exchange(const Transfer* transfers, size_t count) = 0;
+  virtual bool is_queued() = 0;
 
   // NCCL's asynchronous error; empty while all is well.
   virtual std::string error() = 0;

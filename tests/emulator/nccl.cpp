@@ -304,7 +304,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
   emulator::NcclState& state = *comm->state;
   *status = state.in_progress ? state.in_progress() : ncclSuccess;
   if (*status != ncclInProgress) state.in_progress = nullptr;
-  if (state.broken && emulator::has_fault("nccl_breaks")) *status = ncclRemoteError;
+  if (state.broken && emulator::has_fault("nccl_breaks")) {
+    std::fputs("emulator: NCCL reports a network error\n", stderr);
+    *status = ncclRemoteError;
+  }
   return ncclSuccess;
 }
 
