@@ -26,7 +26,8 @@ bool would_steer_a_rank(std::string_view entry) {
   return false;
 }
 
-Args child_environment(const Env& env) {
+Args child_environment(Env env) {
+  env.emplace("LOCKSTEP_DEVICE", "cpu");  // So that tests do the same on a machine with a GPU.
   Args entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
