@@ -3,9 +3,9 @@
 #
 #   tests/gpu/check.sh BUILD_DIR [--emulated]
 #
-# BUILD_DIR needs only bin/ and tests/bin/, which may have been built on another machine. PYTHON
-# names a Python that has PyTorch, and GPU_CHECK_LOGS the folder for each check's output. With
-# --emulated the script is rehearsed on the emulator, which shows nothing about a GPU.
+# pack.sh gathers what it needs to run on another machine. PYTHON names a Python that has PyTorch,
+# and GPU_CHECK_LOGS the folder for each check's output. With --emulated the script is rehearsed on
+# the emulator, which shows nothing about a GPU.
 set -uo pipefail
 
 if [[ $# -lt 1 || $# -gt 2 || ! -x $1/tests/bin/gpu_test || ${2:---emulated} != --emulated ]]; then
@@ -18,6 +18,9 @@ export LOCKSTEP_TEST_BUILD LOCKSTEP_TEST_SOURCE
 tests=$LOCKSTEP_TEST_BUILD/tests/bin
 logs=${GPU_CHECK_LOGS:-$LOCKSTEP_TEST_BUILD/gpu-check}
 budget=465
+packed=$LOCKSTEP_TEST_BUILD/packed-libraries
+[[ -d $packed ]] && export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$packed
+PATH+=:${CUDA_HOME:-/usr/local/cuda}/bin  # For compute-sanitizer.
 
 if [[ $# -eq 2 ]]; then
   machine=emulated_forward ops=$tests/gpu_ops_test_emulated lockstep=$tests/lockstep_emulated
@@ -26,7 +29,7 @@ else
   machine=real ops=$tests/gpu_ops_test lockstep=$LOCKSTEP_TEST_BUILD/bin/lockstep
   bench_flags=()
 fi
-if ! reason=$("$ops" --gtest_filter=GpuRuntime.AProcessKeepsOneCard 2>&1); then
+if ! reason=$(timeout --kill-after=5 60 "$ops" --gtest_filter=GpuRuntime.AProcessKeepsOneCard 2>&1); then
   printf '%s\ngpu-check: the GPU does not start, so nothing was checked.\n' "$reason" >&2
   exit 1
 fi
@@ -63,10 +66,10 @@ check() {
 
 ranks() { check "$1" "$2" "$tests/gpu_test" "--gtest_filter=Gpu/GpuTraining.$3*/$machine"; }
 
-check "op table against the CPU" 40 "$ops"
-ranks "training parity" 60 OneRank
+check "op table against the CPU" 60 "$ops"
+ranks "training parity" 90 OneRank
 ranks "ranks through the host" 40 Host
-ranks "NCCL ranks" 70 Nccl
+ranks "NCCL ranks" 90 Nccl
 ranks "a killed NCCL rank" 40 KilledNccl
 
 # Not the runtime's tests, whose failed calls are deliberate.

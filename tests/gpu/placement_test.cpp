@@ -1,5 +1,6 @@
 // Which card each rank takes, that it touches no other, and what it says when it cannot have one.
 // Only the emulator can show these; and planted bugs show that it would.
+#include <csignal>
 #include <sstream>
 
 #include "lockstep/kernels/gpu.h"
@@ -169,6 +170,12 @@ TEST_F(GpuPlacement, ToyDdpShowsContextsMemoryAndWhereItReduced) {
   EXPECT_TRUE(contains(driverless.out, {"rank 1 on cpu", "no NVIDIA driver"}));
 }
 
+TEST_F(GpuPlacement, OtherTestsProgramsLeaveAMachinesCardsAlone) {
+  const Outcome outcome = run({cards(2).program("toy_ddp"), "--nproc", "1"});
+  EXPECT_TRUE(contains(outcome.out, {"rank 0 on cpu"})) << outcome;
+  EXPECT_EQ(outcome.err, "");
+}
+
 TEST_F(GpuPlacement, AGraphIsRefusedWhereItCannotBeRecorded) {
   expect_refusal(GpuJob(cards(1), 2, "train", {"graph"}).wait(), {"needs the nccl back end"});
   expect_refusal(GpuJob(cards(1), 1, "train", {"graph"}, {{"LOCKSTEP_DEVICE", "cpu"}}).wait(),
@@ -178,6 +185,13 @@ TEST_F(GpuPlacement, AGraphIsRefusedWhereItCannotBeRecorded) {
 TEST_F(GpuPlacement, AnAsynchronousNcclErrorEndsEveryRank) {
   expect_refusal(GpuJob(cards(2), 2, "train", {}, {{"EMULATOR_FAULT", "nccl_breaks"}}).wait(),
                  {"rank 1", "NCCL", "network error"});
+}
+
+TEST_F(GpuPlacement, ADeadRankIsNamedEvenIfNcclMissesItFirst) {
+  GpuJob job(cards(2), 2, "train", {}, {{"EMULATOR_FAULT", "nccl_breaks"}});
+  ASSERT_TRUE(job[1].wait_for_output("emulator: NCCL reports")) << job[1].err();
+  job[0].signal(SIGKILL);
+  EXPECT_TRUE(contains(job[1].wait().err, {"error: rank 0"}));
 }
 
 TEST_F(GpuPlacement, AStuckNcclCollectiveEndsAtTheWaitLimit) {
@@ -190,8 +204,10 @@ using PlantedBug = GpuPlacement;
 
 TEST_F(PlantedBug, AnUnboundThreadLeavesAContextOnCardZero) {
   const auto outcomes =
-      GpuJob(cards(2), 2, "hand_over", {}, {{"EMULATOR_FAULT", "unbound_threads"}}).wait();
+      GpuJob(cards(2), 2, "hand_over", {"only_free"}, {{"EMULATOR_FAULT", "unbound_threads"}})
+          .wait();
   EXPECT_EQ(cards_touched(outcomes[1]), (Cards{1, 0})) << outcomes[1];
+  EXPECT_TRUE(contains(outcomes[1].err, {"has contexts on GPUs 0 and 1"}));  // Real cards' check.
 }
 
 TEST_F(PlantedBug, AMissingStreamWaitChangesTheResult) {

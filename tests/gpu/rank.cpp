@@ -2,7 +2,12 @@
 #include <fmt/format.h>
 #include <lockstep/lockstep.h>
 
+#ifdef __linux__
+#include <sys/prctl.h>
+#endif
+
 #include <cmath>
+#include <csignal>
 #include <cstring>
 #include <set>
 #include <thread>
@@ -54,7 +59,8 @@ void train(Scene& scene) {
   Net& model = scene.model;
   nn::DataLoader loader(std::make_shared<Rows>(model, has("gpu_dataset")),
                         {.batch_size = 16, .workers = has("workers") ? 4 : 0});
-  nn::SGD sgd(model.parameters(), {.lr = 0.1, .momentum = 0.9});
+  nn::SGD sgd(has("add_group") ? model.first.parameters() : model.parameters(),
+              {.lr = 0.1, .momentum = 0.9});
   nn::AdamW adamw(model.parameters(), {.lr = 0.01});
   int passes = 0;
   dist::Trainer trainer(
@@ -71,6 +77,8 @@ void train(Scene& scene) {
        .cuda_graph = has("graph")});
   trainer.train(6);
   if (has("freeze")) model.norm.weight.requires_grad_(false);
+  if (has("end_dropout")) model.dropout.eval();
+  if (has("add_group")) sgd.add_param_group(model.last.parameters(), {.lr = 0.05});
   // Made after the recording, so it must not get memory that the graph writes.
   const Tensor bystander = ones({has("graph") ? 16 : 0, 48}, DType::f32, scene.group.device());
   const int64_t allocations = memory_stats(scene.group.device()).system_allocations;
@@ -145,6 +153,26 @@ void collectives(Scene& scene) {
   compare_collectives(scene.group, zeros({0}), zeros({0}));
 }
 
+// Rank 0 sends twice to rank 1. Both first try to start the second message too early.
+void separate_messages(Scene& scene) {
+  const dist::ProcessGroup& group = scene.group;
+  const Tensor values = arange(2, DType::f32).to(Device::cuda) + (group.rank() == 0 ? 5 : 0);
+  const auto start = [&](int64_t i) {
+    const Tensor part = values.slice(0, i, i + 1);
+    return group.rank() == 0 ? group.send_async(part, 1) : group.recv_async(part, 0);
+  };
+  const dist::Work first = start(0);
+  try {
+    start(1).wait();
+  } catch (const InputError& error) {
+    fmt::print("refused: {}\n", error.what());
+    first.wait();
+    start(1).wait();
+  }
+  first.wait();
+  fmt::print("values {}\n", fmt::join(values.to_vector(), " "));
+}
+
 // Rank 1 loads what rank 0 saved, and threads that have never seen CUDA compute and free.
 void hand_over(Scene& scene) {
   Net& model = scene.model;
@@ -159,6 +187,7 @@ void hand_over(Scene& scene) {
     doomed = {};
     empty_cache(Device::cuda);
   }).join();
+  if (scene.words.contains("only_free")) return;
   std::thread([&] { fmt::print("loaded {}\n", model.last.bias[0].item()); }).join();
 }
 
@@ -172,6 +201,7 @@ void cpu_inputs(Scene& scene) {
 void play(const std::string& scenario, Scene& scene) {
   if (scenario == "train") train(scene);
   if (scenario == "collectives") collectives(scene);
+  if (scenario == "separate_messages") separate_messages(scene);
   if (scenario == "hand_over") hand_over(scene);
   if (scenario == "cpu_inputs") cpu_inputs(scene);
   const dist::GroupInfo& info = scene.group.info();
@@ -183,11 +213,21 @@ void play(const std::string& scenario, Scene& scene) {
 }  // namespace
 
 int main(int argc, char** argv) {
+#ifdef __linux__
+  // If the test is killed at its time limit, a rank that hangs must not keep the GPU busy.
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+#endif
   try {
     LOCKSTEP_REQUIRE(argc >= 3, "usage: gpu_rank SCENARIO FOLDER [WORD...]");
     if (std::strcmp(argv[1], "early") == 0) synchronize(Device::cuda);  // Before rank setup.
-    Scene scene{.folder = argv[2], .words = {argv + 3, argv + argc}};
-    play(argv[1], scene);
+    {
+      Scene scene{.folder = argv[2], .words = {argv + 3, argv + argc}};
+      play(argv[1], scene);
+    }
+    // Only now, since NCCL closes on threads of its own.
+    const std::vector<int> touched = gpu::devices_with_context();
+    LOCKSTEP_REQUIRE(touched.size() <= 1, "this rank has contexts on GPUs {}",
+                     fmt::join(touched, " and "));
     return 0;
   } catch (const Error& error) {
     fmt::print(stderr, "error: {}\n", error.what());

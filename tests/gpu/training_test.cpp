@@ -94,12 +94,20 @@ TEST_P(GpuTraining, OneRankReplaysWhatItWouldHaveRunEagerly) {
   EXPECT_TRUE(contains(replayed[0].out(), {"passes 5\n"}));
 }
 
-TEST_P(GpuTraining, OneRankRecordsAgainAfterAParameterIsFrozen) {
-  EXPECT_TRUE(same_weights(start(1, "auto", "train", {"freeze", "graph"}).weights(),
-                           start(1, "auto", "train", {"freeze"}).weights(), 0));
+TEST_P(GpuTraining, OneRankRecordsAgainAfterTheModelOrOptimizerChanges) {
+  for (const char* change : {"freeze", "end_dropout", "add_group"}) {
+    EXPECT_TRUE(same_weights(start(1, "auto", "train", {change, "graph"}).weights(),
+                             start(1, "auto", "train", {change}).weights(), 0))
+        << change;
+  }
 }
 
 TEST_P(GpuTraining, HostCollectivesMatchTheCpus) { start(2, "tcp", "collectives").finish(); }
+
+TEST_P(GpuTraining, HostRunsAdjacentMessagesTogether) {
+  const Outcome receiver = start(2, "tcp", "separate_messages").finish()[1];
+  EXPECT_TRUE(receiver.out.starts_with("values 5 6")) << receiver;
+}
 
 TEST_P(GpuTraining, HostReductionFollowsTheCpu) {
   const NamedTensors expected = on_cpu();
@@ -116,6 +124,11 @@ TEST_P(GpuTraining, HostExactModeHasTheSameBitsAtAnyWorldSize) {
 }
 
 TEST_P(GpuTraining, NcclCollectivesMatchTheCpus) { start(2, "nccl", "collectives").finish(); }
+
+TEST_P(GpuTraining, NcclRefusesMessagesThatCouldWaitForEachOther) {
+  EXPECT_TRUE(contains(start(2, "nccl", "separate_messages").finish()[1].out,
+                       {"refused", "exchange_async", "values 5 6"}));
+}
 
 TEST_P(GpuTraining, NcclReductionFollowsTheCpuAndReplays) {
   const NamedTensors eager = start(2, "nccl", "train").weights();
