@@ -21,7 +21,7 @@ Profile Profiler::gather(CallSite site) const {
   std::string own;
   {
     const auto pause = detail::Subscription::pause();
-    own = detail::encode(state_->ledger.account());
+    own = detail::encode(state_->ledger.account(activity::now_ns()));
   }
   std::map<int, detail::Account> accounts;
   for (const std::string& text : state_->group.all_gather_text(own, site)) {

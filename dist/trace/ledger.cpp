@@ -105,10 +105,10 @@ Ledger::StepSpan Ledger::end_step(int64_t end_ns) {
   return ended;
 }
 
-Account Ledger::account() const {
+Account Ledger::account(int64_t end_ns) const {
   if (account_.steps > 0) return account_;
   Account whole{.total = current_, .samples = {{current_.exposed, current_.under_way}}};
-  whole.total.elapsed += activity::now_ns() - begin_ns_;
+  whole.total.elapsed += std::max<int64_t>(end_ns - begin_ns_, 0);
   return whole;
 }
 

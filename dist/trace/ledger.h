@@ -46,8 +46,8 @@ class Ledger {
   std::optional<StepSpan> enter(const activity::Event& event);
   // The step under way, from 1. Before the first, 0.
   int64_t step() const { return number_; }
-  // Of the finished steps; if there is none, of all the time so far.
-  Account account() const;
+  // Of the finished steps; if there is none, of all the time until `end_ns`.
+  Account account(int64_t end_ns) const;
 
  private:
   std::optional<StepSpan> follow_training(const activity::Event& event);

@@ -121,6 +121,7 @@ void Recorder::enter(const activity::Event& event) {
   const int64_t step = ends_its_step ? ended->number : ledger_.step();
   if (std::exchange(counted_step_, step) != step) records_in_step_ = 0;
   ++records_in_step_;
+  last_end_ns_ = event.end_ns;
   (event.kind >= EventKind::send ? transfers_ : outline_).add({event, step});
   if (ends_its_step) add_step(*ended);
 }

@@ -44,13 +44,16 @@ void ExactSum::sum(std::span<const nn::Batch> share, const LossFunction& forward
         micro_batch_, batch.rows, batch.first_row, global_rows);
     const GradientBuffer& target = buffer(tree.subtrees().size());
     target.attach(parameters_);  // A backward pass within `forward` must not reach earlier leaves.
-    compute_leaf(target, forward(batch));
+    const Loss loss = forward(batch);
+    const activity::PhaseScope phase(activity::Phase::backward);  // The tree's sums belong to it.
+    compute_leaf(target, loss);
     const int64_t leaf = batch.first_row / micro_batch_;
     tree.push({leaf, leaf + 1}, [&](size_t i) { add_into(summed_part(i), summed_part(i + 1)); });
   }
 
   add_vote();
   if (ranks_ > 1) {
+    const activity::PhaseScope phase(activity::Phase::backward);
     for (size_t i = 0; i < tree.subtrees().size(); ++i) {
       own_check().add_squares(buffer(i).gradients().data<float>(), total().gradients().numel());
       own_check().apply<kernels::op::Add>(buffer(i)[GradientBuffer::kLoss]);

@@ -79,6 +79,7 @@ void TrainingStep::work_out_scale() const {
 
   scale.set<Div>(result(kOne), total[GradientBuffer::kWeight]);
   if (options_.clip > 0 || options_.exact) {
+    const activity::PhaseScope phase(activity::Phase::backward);  // A pass over all gradients.
     squared_norm.fill(0);
     squared_norm.add_squares(total.gradients().data<float>(), total.gradients().numel());
     if (options_.clip > 0) clip_scale();

@@ -100,6 +100,35 @@ TEST(Trace, KeepsTheStartAndTheEndOfALongRun) {
   EXPECT_GT(trace.job()["ranks"][0]["dropped"], 0);
 }
 
+TEST(Trace, DoesNotChargeItsOwnWritingToTheProgram) {
+  const TempDir folder;
+  succeed({"lesson3_ring", "--device", "cpu", "--trace", folder.path()});
+  const TraceFile trace(folder);
+  std::map<int, int64_t> last_end_ns;
+  for (const json& slice : trace.slices()) {
+    last_end_ns[slice["pid"]] = std::max(last_end_ns[slice["pid"]], end_ns_of(slice));
+  }
+  ASSERT_EQ(last_end_ns.size(), 4u);
+  for (const auto& [rank, end_ns] : last_end_ns) {
+    double seconds = 0;
+    for (const char* part : {"loading", "computing", "transferring", "waiting", "other"}) {
+      seconds += trace.job()["ranks"][rank][part].get<double>();
+    }
+    EXPECT_LE(seconds * 1e9, end_ns) << "rank " << rank;
+  }
+}
+
+// Otherwise a rank with more micro-batches than the rest is blamed for the program's own code.
+TEST(Trace, CountsExactModesSumsAsPartOfBackward) {
+  const TempDir folder;
+  succeed({"lockstep", "train", "toy", "--data", "synthetic", "--steps", "1", "--exact", "--device",
+           "cpu", "--out", folder.path(), "--trace", folder.path()});
+  std::map<std::string, int> counts;
+  for (const json& slice : TraceFile(folder).slices("phase")) ++counts[slice["name"]];
+  EXPECT_EQ(counts["forward"], 8);
+  EXPECT_EQ(counts["backward"], 2 * 8 + 1);  // Each pass, a span around it and its sum; the norm.
+}
+
 TEST(Trace, AlignsARankWithAnotherClockAndNoSharedFolder) {
   const Args shifted = {"unshare", "-Ur", "--time", "--monotonic", "5000", "--fork"};
   const auto in_other_time = [&](const std::string& name) {

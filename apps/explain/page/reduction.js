@@ -116,7 +116,8 @@ function showCollective(trace, excerpt, { sequence, method }) {
   const notes = [METHODS.get(method), "A stripe in a chunk stands for one rank's numbers."];
   if (film.chunksInAll > MOST_CHUNKS) notes.push(`These are the first ${MOST_CHUNKS} of ${film.chunksInAll} chunks.`);
   if (excerpt.slices.some((slice) => slice.name === "exchange")) {
-    notes.push("This step also sent messages from rank to rank, which is how exact mode moves gradients.");
+    notes.push("Messages from rank to rank are only in the timeline. In exact mode they carry the gradients, " +
+      "and this all-reduce only the ranks' checks.");
   }
   byId("reduction-intro").textContent = notes.join(" ");
   byId("frame").max = film.moves.length;
