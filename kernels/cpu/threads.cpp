@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -40,7 +41,7 @@ class ThreadPool {
     job_ = {count, parts, function, closure};
     unfinished_ = parts;
     unclaimed_ = parts;
-    for (; workers_ < parts - 1; ++workers_) std::thread([this] { serve(); }).detach();
+    start_workers(parts - 1);
     wake(work_posted_, idle_workers_);
     work();
     wait(job_done_, idle_callers_, [&] { return unfinished_ == 0; });
@@ -57,6 +58,14 @@ class ThreadPool {
     kernels::cpu::RangeFunction function;
     const void* closure;
   };
+
+  void start_workers(int wanted) {
+    try {
+      for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      workers_ = kMaxThreads;  // The system allows no more. Those that run claim all the parts.
+    }
+  }
 
   void serve() {
     for (;;) {
