@@ -10,7 +10,7 @@ namespace lockstep {
 // While one lives, this thread records no graph.
 class NoGrad {
  public:
-  NoGrad();
+  [[nodiscard]] NoGrad();
   ~NoGrad();
   NoGrad(const NoGrad&) = delete;
   NoGrad& operator=(const NoGrad&) = delete;
@@ -59,6 +59,7 @@ class Gradients {
   };
   Target target(int input);
 
+  // For the library's own layers.
   explicit Gradients(detail::Node& node) : node_(node) {}
 
  private:

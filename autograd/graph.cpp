@@ -57,7 +57,7 @@ void detail::add_to_grad(Node& leaf, const Tensor& gradient) {
 
 bool Tensor::requires_grad() const { return state().node != nullptr && !state().node->frozen; }
 
-const Tensor& Tensor::requires_grad_(bool wanted) const {
+Tensor Tensor::requires_grad_(bool wanted) const {
   std::shared_ptr<detail::Node>& node = state().node;
   if (node == nullptr) {
     if (!wanted) return *this;
@@ -143,7 +143,11 @@ Gradients::Target Gradients::target(int input) {
     sum = raw::clone(sum);
   }
   raw::mark_written(sum);
-  return {sum.data<float>(), accumulate};
+  // A kernel that gets one tensor as two inputs may write their gradients in either order.
+  const bool is_repeated =
+      std::count(node_.inputs.begin(), node_.inputs.end(), node_.inputs[input]) > 1;
+  if (is_repeated && !accumulate) raw::fill(sum, 0);
+  return {sum.data<float>(), accumulate || is_repeated};
 }
 
 bool is_recorded(std::span<const Tensor> inputs) {

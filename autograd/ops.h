@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <optional>
 
 #include "lockstep/tensor/tensor.h"
@@ -14,12 +15,12 @@ namespace lockstep {
 // A tensor or a number. A number takes the dtype and device of the other operand.
 class Operand {
  public:
-  Operand(const Tensor& tensor) : tensor_(&tensor) {}
+  Operand(const Tensor& tensor) : tensor_(tensor) {}
   Operand(double number) : number_(number) {}
-  Tensor like(const Operand& other) const;
+  Tensor like(const Operand& other) const;  // For the library's own layers.
 
  private:
-  const Tensor* tensor_ = nullptr;
+  std::optional<Tensor> tensor_;
   double number_ = 0;
 };
 
@@ -30,6 +31,7 @@ Tensor operator/(const Operand& a, const Operand& b);
 Tensor operator-(const Tensor& x);
 Tensor maximum(const Operand& a, const Operand& b);
 Tensor minimum(const Operand& a, const Operand& b);
+Tensor clamp(const Tensor& x, double low, double high);
 
 // Comparisons give u8 masks of 0 and 1.
 Tensor eq(const Operand& a, const Operand& b);
@@ -45,6 +47,8 @@ Tensor log(const Tensor& x);
 Tensor sqrt(const Tensor& x);
 Tensor pow(const Tensor& x, double exponent);
 Tensor abs(const Tensor& x);
+Tensor sin(const Tensor& x);
+Tensor cos(const Tensor& x);
 Tensor relu(const Tensor& x);
 Tensor tanh(const Tensor& x);
 Tensor sigmoid(const Tensor& x);
@@ -52,17 +56,22 @@ Tensor softplus(const Tensor& x);
 Tensor gelu(const Tensor& x);
 Tensor gelu_tanh(const Tensor& x);  // PyTorch's approximate="tanh", as in GPT-2.
 
-// ---- Reductions, over everything or along one dimension. Sums of integers are i64.
+// ---- Reductions, over everything or along the given dimensions. Sums of integers are i64.
 
 Tensor sum(const Tensor& x);
 Tensor sum(const Tensor& x, int dim, bool keepdim = false);
+Tensor sum(const Tensor& x, const Shape& dims, bool keepdim = false);
 Tensor mean(const Tensor& x);
 Tensor mean(const Tensor& x, int dim, bool keepdim = false);
+Tensor mean(const Tensor& x, const Shape& dims, bool keepdim = false);
 // Tied extremes share the gradient, as in PyTorch's amax and amin.
 Tensor max(const Tensor& x);
 Tensor max(const Tensor& x, int dim, bool keepdim = false);
 Tensor min(const Tensor& x);
 Tensor min(const Tensor& x, int dim, bool keepdim = false);
+// max(x, 0.0) would take the number for a dimension: use maximum, minimum or clamp.
+Tensor max(const Tensor& x, std::floating_point auto bound) = delete;
+Tensor min(const Tensor& x, std::floating_point auto bound) = delete;
 Tensor argmax(const Tensor& x, int dim, bool keepdim = false);
 Tensor softmax(const Tensor& x, int dim = -1);
 Tensor log_softmax(const Tensor& x, int dim = -1);
@@ -85,7 +94,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
 // and backward. Sums, results, gradients and weights stay f32.
 class Autocast {
  public:
-  explicit Autocast(DType operands);
+  [[nodiscard]] explicit Autocast(DType operands);
   ~Autocast();
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;

@@ -26,27 +26,41 @@ int64_t divided(const char* layer, const char* what, int64_t value, const char* 
   return value / count;
 }
 
+// A weight is [outputs, ...], and the rest of it is the fan-in.
+Tensor starting_weight(const Shape& shape) {
+  return uniform_within(bound_for_fan_in(shape.numel() / shape[0]), shape);
+}
+
+Tensor starting_bias(const Tensor& weight) {
+  return uniform_within(bound_for_fan_in(weight.numel() / weight.size(0)), {weight.size(0)});
+}
+
+Shape filter_shape(int64_t in_channels, int64_t out_channels, Size2d kernel, int64_t groups) {
+  divided("Conv2d", "out_channels", out_channels, "groups", groups);
+  return {out_channels, divided("Conv2d", "in_channels", in_channels, "groups", groups),
+          positive("Conv2d", "the kernel", kernel.height),
+          positive("Conv2d", "the kernel", kernel.width)};
+}
+
+// Xavier's distribution.
+Tensor starting_projection(int64_t width) {
+  return uniform_within(std::sqrt(6 / static_cast<double>(width + 3 * width)), {3 * width, width});
+}
+
 }  // namespace
 
-Linear::Linear(int64_t in_features, int64_t out_features, bool with_bias) {
-  const double bound = bound_for_fan_in(positive("Linear", "in_features", in_features));
-  positive("Linear", "out_features", out_features);
-  weight = add_parameter("weight", uniform_within(bound, {out_features, in_features}));
-  if (with_bias) bias = add_parameter("bias", uniform_within(bound, {out_features}));
-}
+Linear::Linear(int64_t in_features, int64_t out_features, bool with_bias)
+    : weight(add_parameter("weight",
+                           starting_weight({positive("Linear", "out_features", out_features),
+                                            positive("Linear", "in_features", in_features)}))),
+      bias(with_bias ? add_parameter("bias", starting_bias(weight)) : Tensor()) {}
 
 Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2d kernel,
                const Conv2dOptions& options, bool with_bias)
-    : options_(options) {
-  divided("Conv2d", "out_channels", out_channels, "groups", options.groups);
-  const Shape shape{out_channels,
-                    divided("Conv2d", "in_channels", in_channels, "groups", options.groups),
-                    positive("Conv2d", "the kernel", kernel.height),
-                    positive("Conv2d", "the kernel", kernel.width)};
-  const double bound = bound_for_fan_in(shape.numel() / out_channels);
-  weight = add_parameter("weight", uniform_within(bound, shape));
-  if (with_bias) bias = add_parameter("bias", uniform_within(bound, {out_channels}));
-}
+    : weight(add_parameter("weight", starting_weight(filter_shape(in_channels, out_channels, kernel,
+                                                                  options.groups)))),
+      bias(with_bias ? add_parameter("bias", starting_bias(weight)) : Tensor()),
+      options_(options) {}
 
 Embedding::Embedding(int64_t count, int64_t width)
     : weight(add_parameter("weight", randn({positive("Embedding", "count", count),
@@ -57,18 +71,20 @@ LayerNorm::LayerNorm(int64_t width, double eps)
       bias(add_parameter("bias", zeros({width}))),
       eps_(eps) {}
 
-GroupNorm::GroupNorm(int64_t groups, int64_t channels, double eps) : groups_(groups), eps_(eps) {
+GroupNorm::GroupNorm(int64_t groups, int64_t channels, double eps)
+    : weight(add_parameter("weight", ones({positive("GroupNorm", "channels", channels)}))),
+      bias(add_parameter("bias", zeros({channels}))),
+      groups_(groups),
+      eps_(eps) {
   divided("GroupNorm", "channels", channels, "groups", groups);
-  weight = add_parameter("weight", ones({channels}));
-  bias = add_parameter("bias", zeros({channels}));
 }
 
 MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads)
-    : out_proj(add<Linear>("out_proj", width, width)), heads_(heads) {
+    : out_proj(add<Linear>("out_proj", positive("MultiheadAttention", "width", width), width)),
+      in_proj_weight(add_parameter("in_proj_weight", starting_projection(width))),
+      in_proj_bias(add_parameter("in_proj_bias", zeros({3 * width}))),
+      heads_(heads) {
   divided("MultiheadAttention", "width", width, "heads", heads);
-  const double xavier = std::sqrt(6 / static_cast<double>(width + 3 * width));
-  in_proj_weight = add_parameter("in_proj_weight", uniform_within(xavier, {3 * width, width}));
-  in_proj_bias = add_parameter("in_proj_bias", zeros({3 * width}));
   out_proj.bias.detach().zero_();
 }
 

@@ -3,7 +3,8 @@
 #include "lockstep/autograd/ops.h"
 #include "lockstep/nn/module.h"
 
-// Parameters have PyTorch's names, shapes and starting distributions.
+// Parameters have PyTorch's names, shapes and starting distributions. Their handles are const,
+// since the module would not know of another tensor assigned to one: write to them with copy_.
 namespace lockstep::nn {
 
 class Linear : public Layer {
@@ -13,7 +14,7 @@ class Linear : public Layer {
   // With the activation fused in: the same result, sooner and in less memory.
   Tensor operator()(const Tensor& x, Activation fused) { return linear(x, weight, bias, fused); }
 
-  Tensor weight, bias;
+  const Tensor weight, bias;
 };
 
 class Conv2d : public Layer {
@@ -25,7 +26,7 @@ class Conv2d : public Layer {
     return conv2d(x, weight, bias, options_, fused);
   }
 
-  Tensor weight, bias;
+  const Tensor weight, bias;
 
  private:
   Conv2dOptions options_;
@@ -36,7 +37,7 @@ class Embedding : public Layer {
   Embedding(int64_t count, int64_t width);
   Tensor operator()(const Tensor& indices) override { return index_rows(weight, indices); }
 
-  Tensor weight;
+  const Tensor weight;
 };
 
 class LayerNorm : public Layer {
@@ -48,7 +49,7 @@ class LayerNorm : public Layer {
     return add_layer_norm(x, residual, weight, bias, eps_);
   }
 
-  Tensor weight, bias;
+  const Tensor weight, bias;
 
  private:
   double eps_;
@@ -59,7 +60,7 @@ class GroupNorm : public Layer {
   GroupNorm(int64_t groups, int64_t channels, double eps = 1e-5);
   Tensor operator()(const Tensor& x) override { return group_norm(x, groups_, weight, bias, eps_); }
 
-  Tensor weight, bias;
+  const Tensor weight, bias;
 
  private:
   int64_t groups_;
@@ -75,8 +76,8 @@ class MultiheadAttention : public Layer {
   Tensor operator()(const Tensor& query, const Tensor& key, const Tensor& value,
                     const AttentionOptions& options = {});
 
-  Tensor in_proj_weight, in_proj_bias;
   Linear& out_proj;
+  const Tensor in_proj_weight, in_proj_bias;
 
  private:
   int64_t heads_;

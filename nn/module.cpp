@@ -73,8 +73,13 @@ Tensor Module::add_buffer(std::string name, Tensor value) {
 void Module::collect(int kinds, const std::string& prefix, NamedTensors& found) const {
   for (const int kind : {kParameters, kBuffers}) {
     if ((kinds & kind) == 0) continue;
-    for (const auto& [name, tensor] : kind == kParameters ? parameters_ : buffers_)
+    for (const auto& [name, tensor] : kind == kParameters ? parameters_ : buffers_) {
+      LOCKSTEP_REQUIRE(!found.contains(prefix + name),
+                       "two of the model's tensors have the name \"{}\", once the names of their "
+                       "modules are put in front. Rename one",
+                       prefix + name);
       found.set(prefix + name, tensor);
+    }
   }
   for (const auto& child : children_) child->collect(kinds, prefix + child->name_ + ".", found);
 }
@@ -91,6 +96,7 @@ NamedTensors Module::distinct(int kinds) const {
 
 NamedTensors Module::named_parameters() const { return distinct(kParameters); }
 NamedTensors Module::named_buffers() const { return distinct(kBuffers); }
+
 std::vector<Module*> Module::modules() {
   std::vector<Module*> found{this};
   for (size_t i = 0; i < found.size(); ++i) {

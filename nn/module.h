@@ -23,6 +23,7 @@ class Module {
   Module& operator=(const Module&) = delete;
 
   // Builds a child. Its name, which may hold dots, prefixes the names of its parameters.
+  // Braces cannot be forwarded, so give options their type: Conv2dOptions{.padding = 1}.
   template <class Child, class... Args>
   Child& add(std::string name, Args&&... args) {
     auto child = std::make_unique<Child>(std::forward<Args>(args)...);

@@ -189,6 +189,10 @@ double Optimizer::lr(size_t group) const { return base_lr(group) * lr_factor(); 
 double Optimizer::base_lr(size_t group) const { return state_->rates[state_->checked(group)]; }
 double Optimizer::lr_factor() const { return state_->rate_factor; }
 
+void Optimizer::set_lr(double lr) {
+  for (size_t group = 0; group < group_count(); ++group) set_lr(lr, group);
+}
+
 void Optimizer::set_lr(double lr, size_t group) {
   not_negative("lr", lr);
   state_->rates[state_->checked(group)] = lr;

@@ -51,7 +51,8 @@ class Optimizer {
   // lr is the product of these two, which set_lr and set_lr_factor set.
   double base_lr(size_t group = 0) const;
   double lr_factor() const;
-  void set_lr(double lr, size_t group = 0);
+  void set_lr(double lr);  // Of every group.
+  void set_lr(double lr, size_t group);
   // Multiplies every group's rate, in place of the last factor given:
   // set_lr_factor(schedule(step)). A new rate reaches the device at once, so a recorded step
   // follows it.

@@ -92,6 +92,7 @@ Tensor empty_like(const Tensor& model) {
 Tensor zeros_like(const Tensor& model) {
   return zeros(model.shape(), model.dtype(), model.device());
 }
+Tensor ones_like(const Tensor& model) { return ones(model.shape(), model.dtype(), model.device()); }
 
 Tensor arange(int64_t count, DType dtype, Device device) {
   const Tensor values = empty({count}, DType::i64);

@@ -37,6 +37,12 @@ struct TensorState {
 class Tensor {
  public:
   Tensor() = default;
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) = default;
+  // Assignment repoints a handle, so `x[0] = y` would do nothing. It does not compile: use copy_.
+  Tensor& operator=(const Tensor&) & = default;
+  Tensor& operator=(Tensor&&) & = default;
+
   bool defined() const { return state_ != nullptr; }
   bool is_same(const Tensor& other) const { return state_ == other.state_; }
 
@@ -72,7 +78,8 @@ class Tensor {
 
   // The rest takes part in autograd, and is defined in that layer.
 
-  // Views. reshape takes one -1, and copies only if it must. A slice clamps its ends, as in Python.
+  // Views. reshape takes one -1, and copies only if it must. To expand, -1 keeps a size. A slice
+  // clamps its ends, as in Python.
   Tensor reshape(const Shape& shape) const;
   Tensor flatten(int first_dim = 0, int last_dim = -1) const;
   Tensor unsqueeze(int dim) const;
@@ -80,31 +87,33 @@ class Tensor {
   Tensor transpose(int dim0, int dim1) const;
   Tensor permute(const Shape& dims) const;
   Tensor expand(const Shape& shape) const;
-  Tensor slice(int dim, int64_t begin, int64_t end, int64_t step = 1) const;
+  Tensor slice(int dim, int64_t begin, int64_t end = INT64_MAX, int64_t step = 1) const;
   Tensor select(int dim, int64_t index) const;
   Tensor operator[](int64_t row) const { return select(0, row); }
+  // Exactly `count` equal slices.
+  std::vector<Tensor> chunk(int64_t count, int dim = 0) const;
 
   // Copies. All but clone return this tensor if there is nothing to change.
   Tensor clone() const;
   Tensor contiguous() const;
-  Tensor to(Device device) const;
-  Tensor to(DType dtype) const;
+  [[nodiscard]] Tensor to(Device device) const;
+  [[nodiscard]] Tensor to(DType dtype) const;
 
   // Writes in place are not recorded, so a tensor that requires a gradient takes them only under
-  // NoGrad. copy_ broadcasts, and converts dtype and device.
-  const Tensor& copy_(const Tensor& source) const;
-  const Tensor& fill_(double value) const;
-  const Tensor& zero_() const { return fill_(0); }
-  const Tensor& add_(const Tensor& other) const;
-  const Tensor& sub_(const Tensor& other) const;
-  const Tensor& mul_(const Tensor& other) const;
-  const Tensor& mul_(double factor) const;
-  const Tensor& div_(const Tensor& other) const;
-  const Tensor& div_(double divisor) const;
+  // NoGrad. copy_ broadcasts, and converts dtype and device. Each returns this tensor.
+  Tensor copy_(const Tensor& source) const;
+  Tensor fill_(double value) const;
+  Tensor zero_() const { return fill_(0); }
+  Tensor add_(const Tensor& other) const;
+  Tensor sub_(const Tensor& other) const;
+  Tensor mul_(const Tensor& other) const;
+  Tensor mul_(double factor) const;
+  Tensor div_(const Tensor& other) const;
+  Tensor div_(double divisor) const;
 
   bool requires_grad() const;
   // Only for a tensor that no recorded op made. False freezes a parameter.
-  const Tensor& requires_grad_(bool wanted = true) const;
+  Tensor requires_grad_(bool wanted = true) const;
   // Undefined until a backward pass reaches this tensor, and again after zero_grad. The memory is
   // kept for the next pass, so clone a gradient that must outlive zero_grad.
   Tensor grad() const;
@@ -117,7 +126,7 @@ class Tensor {
   // `hook` sees this tensor's gradient once per pass, and may return a replacement.
   void register_hook(std::function<Tensor(const Tensor& grad)> hook) const;
 
-  // For the library's own layers.
+  // For the library's own layers. Like all of `detail`, these three may change.
   explicit Tensor(std::shared_ptr<detail::TensorState> state) : state_(std::move(state)) {}
   detail::TensorState& state() const {
     if (!state_) detail::refuse_undefined_tensor();
@@ -141,6 +150,7 @@ Tensor zeros(const Shape& shape, DType dtype = DType::f32, Device device = Devic
 Tensor ones(const Shape& shape, DType dtype = DType::f32, Device device = Device::cpu);
 Tensor empty_like(const Tensor& model);
 Tensor zeros_like(const Tensor& model);
+Tensor ones_like(const Tensor& model);
 // 0 to count - 1.
 Tensor arange(int64_t count, DType dtype = DType::i64, Device device = Device::cpu);
 

@@ -71,8 +71,8 @@ Tensor detail::through_activation(Activation activation, const Tensor& kept, con
 }
 
 Tensor Operand::like(const Operand& other) const {
-  if (tensor_ != nullptr) return *tensor_;
-  return other.tensor_ != nullptr ? raw::scalar_like(*other.tensor_, number_) : full({}, number_);
+  if (tensor_) return *tensor_;
+  return other.tensor_ ? raw::scalar_like(*other.tensor_, number_) : full({}, number_);
 }
 
 Tensor operator+(const Operand& first, const Operand& second) {
@@ -116,6 +116,12 @@ Tensor operator-(const Tensor& x) { return x * -1; }
 Tensor maximum(const Operand& a, const Operand& b) { return extreme<op::Max>("maximum", a, b); }
 Tensor minimum(const Operand& a, const Operand& b) { return extreme<op::Min>("minimum", a, b); }
 
+// Not minimum of maximum, which would halve the gradient at a bound.
+Tensor clamp(const Tensor& x, double low, double high) {
+  LOCKSTEP_REQUIRE(low <= high, "clamp: low ({}) must not be above high ({})", low, high);
+  return where(lt(x, low), low, where(gt(x, high), high, x));
+}
+
 Tensor eq(const Operand& a, const Operand& b) { return compare<op::Equal>("eq", a, b); }
 Tensor ne(const Operand& a, const Operand& b) { return compare<op::NotEqual>("ne", a, b); }
 Tensor lt(const Operand& a, const Operand& b) { return compare<op::Less>("lt", a, b); }
@@ -141,6 +147,8 @@ Tensor pow(const Tensor& x, double exponent) {
   return unary<op::Pow>("pow", x, static_cast<float>(exponent));
 }
 Tensor abs(const Tensor& x) { return unary<op::Abs>("abs", x); }
+Tensor sin(const Tensor& x) { return unary<op::Sin>("sin", x); }
+Tensor cos(const Tensor& x) { return unary<op::Cos>("cos", x); }
 Tensor relu(const Tensor& x) { return unary<op::Relu>("relu", x); }
 Tensor tanh(const Tensor& x) { return unary<op::Tanh>("tanh", x); }
 Tensor sigmoid(const Tensor& x) { return unary<op::Sigmoid>("sigmoid", x); }

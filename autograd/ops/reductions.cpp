@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "lockstep/autograd/detail/op.h"
 
 namespace lockstep {
@@ -12,6 +14,29 @@ Tensor sum_over(const Tensor& x, int first, int last) {
   return record("sum", y, {x}, [shape = x.shape()](const Tensor& dy, Gradients& dx) {
     dx.add(0, raw::expand(dy, shape));
   });
+}
+
+struct Summed {
+  Tensor sum;
+  double terms;  // In each of its elements.
+};
+
+Summed sum_along(const char* name, const Tensor& x, const Shape& dims, bool keepdim) {
+  bool is_named[Shape::kMaxDims] = {};
+  for (const int64_t dim : dims) {
+    LOCKSTEP_REQUIRE(
+        !std::exchange(is_named[raw::checked_dim(name, static_cast<int>(dim), x.shape())], true),
+        "{}: {} names a dimension of the shape {} twice", name, to_string(dims),
+        to_string(x.shape()));
+  }
+  Summed result{x, 1};
+  for (int dim = x.dim() - 1; dim >= 0; --dim) {
+    if (!is_named[dim]) continue;
+    result.terms *= static_cast<double>(x.shape()[dim]);
+    result.sum = sum_over(result.sum, dim, dim);
+    if (!keepdim) result.sum = result.sum.squeeze(dim);
+  }
+  return result;
 }
 
 template <class Op>
@@ -52,10 +77,10 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool logari
 
 Tensor sum(const Tensor& x) { return sum_over(x, 0, x.dim() - 1).reshape({}); }
 
-Tensor sum(const Tensor& x, int dim, bool keepdim) {
-  dim = raw::checked_dim("sum", dim, x.shape());
-  const Tensor y = sum_over(x, dim, dim);
-  return keepdim ? y : y.squeeze(dim);
+Tensor sum(const Tensor& x, int dim, bool keepdim) { return sum(x, Shape{dim}, keepdim); }
+
+Tensor sum(const Tensor& x, const Shape& dims, bool keepdim) {
+  return sum_along("sum", x, dims, keepdim).sum;
 }
 
 Tensor mean(const Tensor& x) {
@@ -63,10 +88,12 @@ Tensor mean(const Tensor& x) {
   return sum(x) / static_cast<double>(x.numel());
 }
 
-Tensor mean(const Tensor& x, int dim, bool keepdim) {
+Tensor mean(const Tensor& x, int dim, bool keepdim) { return mean(x, Shape{dim}, keepdim); }
+
+Tensor mean(const Tensor& x, const Shape& dims, bool keepdim) {
   if (!is_floating(x.dtype())) raw::require_dtype("mean", "input", x, DType::f32);
-  dim = raw::checked_dim("mean", dim, x.shape());
-  return sum(x, dim, keepdim) / static_cast<double>(x.shape()[dim]);
+  const Summed summed = sum_along("mean", x, dims, keepdim);
+  return summed.sum / summed.terms;
 }
 
 Tensor max(const Tensor& x) { return extreme_over<op::Max>("max", x, 0, x.dim() - 1).reshape({}); }

@@ -17,7 +17,7 @@ void require_unrecorded(const char* op, const Tensor& target, const Tensor& sour
 }
 
 template <class Op>
-const Tensor& update_in_place(const char* op, const Tensor& target, const Tensor& other) {
+Tensor update_in_place(const char* op, const Tensor& target, const Tensor& other) {
   require_unrecorded(op, target, other);
   raw::binary_in_place<Op>(target, other, op);
   return target;
@@ -79,7 +79,11 @@ Tensor Tensor::permute(const Shape& dims) const {
                 });
 }
 
-Tensor Tensor::expand(const Shape& larger) const {
+Tensor Tensor::expand(const Shape& asked) const {
+  Shape larger = asked;
+  for (int back = 1; back <= std::min(dim(), larger.size()); ++back) {
+    if (int64_t& wanted = larger[larger.size() - back]; wanted == -1) wanted = size(-back);
+  }
   return record("expand", raw::expand(*this, larger), {*this}, pass_through);
 }
 
@@ -101,6 +105,18 @@ Tensor Tensor::select(int along, int64_t index) const {
   return slice(along, index, index + 1).squeeze(along);
 }
 
+std::vector<Tensor> Tensor::chunk(int64_t count, int along) const {
+  const int64_t length = shape()[raw::checked_dim("chunk", along, shape())];
+  LOCKSTEP_REQUIRE(count > 0 && count <= length && length % count == 0,
+                   "chunk: dimension {} of the shape {} does not divide into {} equal parts. For "
+                   "unequal ones, use slice",
+                   along, to_string(shape()), count);
+  std::vector<Tensor> parts;
+  for (int64_t begin = 0; begin < length; begin += length / count)
+    parts.push_back(slice(along, begin, begin + length / count));
+  return parts;
+}
+
 Tensor Tensor::clone() const { return record("clone", raw::clone(*this), {*this}, pass_through); }
 
 Tensor Tensor::contiguous() const { return is_contiguous() ? *this : clone(); }
@@ -119,31 +135,31 @@ Tensor Tensor::to(DType target) const {
   return raw::to(*this, target);
 }
 
-const Tensor& Tensor::copy_(const Tensor& source) const {
+Tensor Tensor::copy_(const Tensor& source) const {
   require_unrecorded("copy_", *this, source);
   raw::copy(*this, source);
   return *this;
 }
 
-const Tensor& Tensor::fill_(double value) const {
+Tensor Tensor::fill_(double value) const {
   require_unrecorded("fill_", *this, *this);
   raw::fill(*this, value);
   return *this;
 }
 
-const Tensor& Tensor::add_(const Tensor& other) const {
+Tensor Tensor::add_(const Tensor& other) const {
   return update_in_place<kernels::op::Add>("add_", *this, other);
 }
-const Tensor& Tensor::sub_(const Tensor& other) const {
+Tensor Tensor::sub_(const Tensor& other) const {
   return update_in_place<kernels::op::Sub>("sub_", *this, other);
 }
-const Tensor& Tensor::mul_(const Tensor& other) const {
+Tensor Tensor::mul_(const Tensor& other) const {
   return update_in_place<kernels::op::Mul>("mul_", *this, other);
 }
-const Tensor& Tensor::div_(const Tensor& other) const {
+Tensor Tensor::div_(const Tensor& other) const {
   return update_in_place<kernels::op::Div>("div_", *this, other);
 }
-const Tensor& Tensor::mul_(double factor) const { return mul_(raw::scalar_like(*this, factor)); }
-const Tensor& Tensor::div_(double divisor) const { return div_(raw::scalar_like(*this, divisor)); }
+Tensor Tensor::mul_(double factor) const { return mul_(raw::scalar_like(*this, factor)); }
+Tensor Tensor::div_(double divisor) const { return div_(raw::scalar_like(*this, divisor)); }
 
 }  // namespace lockstep

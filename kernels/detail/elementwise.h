@@ -6,7 +6,7 @@
 
 // Elementwise ops, each written once for both back ends. To add one, write its functor and put it
 // in its list. T is a scalar on the GPU and a vector on the CPU, so functors do not branch: they
-// use operators, `select` and the functions below, which kernels/cpu/simd overloads for vectors.
+// use operators, `select` and the functions below, which the CPU's simd.h overloads for vectors.
 namespace lockstep::kernels {
 
 template <class T>
@@ -22,6 +22,8 @@ LOCKSTEP_INLINE float log_of(float x) { return logf(x); }
 LOCKSTEP_INLINE float log1p_of(float x) { return log1pf(x); }
 LOCKSTEP_INLINE float sqrt_of(float x) { return sqrtf(x); }
 LOCKSTEP_INLINE float abs_of(float x) { return fabsf(x); }
+LOCKSTEP_INLINE float sin_of(float x) { return sinf(x); }
+LOCKSTEP_INLINE float cos_of(float x) { return cosf(x); }
 LOCKSTEP_INLINE float tanh_of(float x) { return tanhf(x); }
 LOCKSTEP_INLINE float pow_of(float x, float exponent) { return powf(x, exponent); }
 LOCKSTEP_INLINE float erf_of(float x) { return erff(x); }
@@ -86,6 +88,18 @@ struct Abs {
   LOCKSTEP_FUNCTION gradient(T dy, T x, float) {
     return select(x < T(0.f), -dy, select(T(0.f) < x, dy, T(0.f)));
   }
+};
+
+struct Sin {
+  static constexpr bool kKeepsOutput = false;
+  LOCKSTEP_FUNCTION value(T x, float) { return sin_of(x); }
+  LOCKSTEP_FUNCTION gradient(T dy, T x, float) { return dy * cos_of(x); }
+};
+
+struct Cos {
+  static constexpr bool kKeepsOutput = false;
+  LOCKSTEP_FUNCTION value(T x, float) { return cos_of(x); }
+  LOCKSTEP_FUNCTION gradient(T dy, T x, float) { return -dy * sin_of(x); }
 };
 
 // NaN passes through, so that a broken step is seen.
@@ -184,8 +198,8 @@ struct LessEqual {
 
 }  // namespace op
 
-using UnaryOps = OpList<op::Exp, op::Log, op::Sqrt, op::Pow, op::Abs, op::Relu, op::Tanh,
-                        op::Sigmoid, op::Softplus, op::Gelu, op::GeluTanh>;
+using UnaryOps = OpList<op::Exp, op::Log, op::Sqrt, op::Pow, op::Abs, op::Sin, op::Cos, op::Relu,
+                        op::Tanh, op::Sigmoid, op::Softplus, op::Gelu, op::GeluTanh>;
 using BinaryOps = OpList<op::Add, op::Sub, op::Mul, op::Div, op::Max, op::Min>;
 using CompareOps = OpList<op::Equal, op::NotEqual, op::Less, op::LessEqual>;
 using ReduceOps = OpList<op::Add, op::Max, op::Min>;

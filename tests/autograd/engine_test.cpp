@@ -36,6 +36,14 @@ TEST(Backward, AddsUpEveryUseAndEveryPass) {
   EXPECT_TRUE(close(x.grad(), tensor({5, 6})));
 }
 
+TEST(Backward, AddsUpOneTensorGivenTwiceToOneKernel) {
+  manual_seed(0);
+  autograd::gradcheck([](const auto& x) { return conv2d(x[0], x[0], {}, {.padding = 1}); },
+                      {randn({2, 2, 3, 3}).requires_grad_()});
+  autograd::gradcheck([](const auto& x) { return layer_norm(x[0], x[0], x[0]); },
+                      {randn({5}).requires_grad_()});
+}
+
 TEST(Backward, NeverWritesToTheSeedOrToASharedGradient) {
   const Tensor a = leaf_of({-1, 2}), b = leaf_of({3, -4}), seed = tensor({1, 1});
   (relu(a) + relu(b)).backward(seed);
@@ -150,6 +158,19 @@ TEST(NoGrad, AllowsForwardPassesFromSeveralThreads) {
   EXPECT_TRUE(is_grad_enabled());
 }
 
+TEST(Ops, ClampPassesTheWholeGradientAtItsBounds) {
+  const Tensor x = leaf_of({-2, 0, 1, 3});
+  clamp(x, 0, 1).backward(ones_like(x));
+  EXPECT_TRUE(close(x.grad(), tensor({0, 1, 1, 0})));
+}
+
+// Each of these would compile, and silently do something else than in PyTorch.
+template <class T>
+concept NamesADimension = requires(Tensor x, T dim) { max(x, dim); };
+static_assert(NamesADimension<int> && NamesADimension<int64_t> && !NamesADimension<double>);
+static_assert(!std::is_assignable_v<decltype(Tensor()[0]), Tensor>);
+static_assert(!std::is_reference_v<decltype(Tensor().requires_grad_())>);
+
 TEST(Ops, RefuseWrongShapesWithTheValues) {
   const Tensor x = zeros({20, 12}), image = zeros({1, 2, 4, 4});
   EXPECT_TRUE(throws([&] { linear(x, zeros({5, 10})); },
@@ -163,6 +184,8 @@ TEST(Ops, RefuseWrongShapesWithTheValues) {
   EXPECT_TRUE(throws([&] { cross_entropy(x, zeros({20})); }, {"labels must be i64"}));
   EXPECT_TRUE(throws([&] { binary_cross_entropy(x + 2, x); }, {"[0, 1]", "with_logits"}));
   EXPECT_TRUE(throws([&] { cat({x, zeros({2, 3})}); }, {"tensor 1", "[2, 3]"}));
+  EXPECT_TRUE(throws([&] { x.chunk(5, 1); }, {"[20, 12]", "5 equal parts"}));
+  EXPECT_TRUE(throws([&] { mean(x, {1, -1}); }, {"mean", "twice"}));
   EXPECT_TRUE(throws([&] { max(zeros({0})); }, {"no elements"}));
   EXPECT_TRUE(throws([&] { conv2d(image, zeros({1, 3, 1, 1})); }, {"2 channels", "expects 3"}));
   EXPECT_TRUE(throws([&] { conv2d(image, zeros({1, 2, 5, 5})); }, {"spans 5", "only 4"}));

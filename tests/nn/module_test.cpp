@@ -41,6 +41,16 @@ TEST(Module, NamesTensorsAsPyTorchDoesAndTiedOnesOnce) {
   EXPECT_TRUE(throws([&] { model.add<nn::ReLU>("count"); }, {"\"count\" is taken"}));
 }
 
+TEST(Module, RefusesDottedNamesThatWouldHideAParameter) {
+  nn::Module model;
+  model.add<nn::Linear>("fc", 2, 2);
+  model.add_parameter("fc.bias", zeros({2}));
+  EXPECT_TRUE(throws([&] { model.parameters(); }, {"two", "\"fc.bias\""}));
+}
+
+// The module would go on saving and training the tensor that was registered.
+static_assert(!std::is_assignable_v<decltype(nn::Linear::weight)&, Tensor>);
+
 TEST(Module, LoadsWrappedNamesAndEitherNameOfATiedTensor) {
   TiedModel source, target;
   NamedTensors state;
@@ -100,6 +110,16 @@ TEST(Optimizer, RefusesBadSettingsAndForeignState) {
   nn::Adam adam(layer.parameters());
   EXPECT_TRUE(throws([&] { adam.load_state_dict(sgd.state_dict()); }, {"0.exp_avg", "missing"}));
   EXPECT_TRUE(throws([&] { sgd.load_state_dict(adam.state_dict()); }, {"0.exp_avg", "no place"}));
+}
+
+TEST(Optimizer, SetsTheRateOfEveryGroupUnlessOneIsNamed) {
+  nn::Linear layer(2, 2);
+  nn::SGD sgd({layer.weight});
+  sgd.add_param_group({layer.bias}, {});
+  sgd.set_lr(0.5);
+  sgd.set_lr(0.25, 0);
+  EXPECT_EQ(sgd.lr(0), 0.25);
+  EXPECT_EQ(sgd.lr(1), 0.5);
 }
 
 TEST(Schedules, WarmUpAndThenFall) {

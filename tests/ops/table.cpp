@@ -6,7 +6,7 @@ namespace lockstep::test {
 
 // ROW(name, an expression of the inputs x[0], x[1], ...)
 #define ROW(name, ...) {#name, [](const Inputs& x) -> Tensor { return __VA_ARGS__; }}
-// Rounding to bf16 is a staircase, and a fused ReLU's kink can lie anywhere.
+// Rounding to bf16 is a staircase, and the kink of a clamp or a fused ReLU can lie anywhere.
 #define ROUGH_ROW(name, ...) {#name, [](const Inputs& x) -> Tensor { return __VA_ARGS__; }, false}
 
 namespace {
@@ -30,6 +30,7 @@ const std::vector<OpRow>& op_table() {
       ROW(div, x[0] / x[1]),
       ROW(maximum, maximum(x[0], x[1])),
       ROW(minimum, minimum(x[0], x[1])),
+      ROUGH_ROW(clamp, clamp(x[0], -0.5, 1)),
       ROW(numbers, -(2 - x[0]) * 3 + 1 / x[0] + x[0] / 4),
       ROW(integers, maximum(x[0] * x[1] - 7, x[1]) + 1),
       ROW(comparisons, stack({eq(x[0], x[1]), ne(x[0], x[1]), lt(x[0], x[1]), le(x[0], x[1]),
@@ -42,6 +43,9 @@ const std::vector<OpRow>& op_table() {
       ROW(cube, pow(x[0], 3)),
       ROW(pow, pow(x[0], -1.5)),
       ROW(abs, abs(x[0])),
+      ROW(sin, sin(x[0])),
+      ROW(cos, cos(x[0])),
+      ROW(far_angles, stack({sin(x[0] * 1e6), cos(x[0] * 1e6)})),
       ROW(relu, relu(x[0])),
       ROW(tanh, tanh(x[0])),
       ROW(sigmoid, sigmoid(x[0])),
@@ -56,7 +60,9 @@ const std::vector<OpRow>& op_table() {
       ROW(transpose, x[0].transpose(0, -1)),
       ROW(permute, x[0].permute({2, 0, -2})),
       ROW(expand, x[0].expand({2, 3, 4})),
-      ROW(slice, x[0].slice(1, -9, 99, 2).slice(2, 1, 99)),
+      ROW(expand_kept, x[0].expand({2, -1, 4})),
+      ROW(slice, x[0].slice(1, -9, 99, 2).slice(2, 1)),
+      ROW(chunk, cat(x[0].chunk(3, -1))),
       ROW(select, x[0].select(-1, -1)),
       ROW(clone, x[0].clone()),
       ROW(casts, (x[0] * 9).to(DType::i32).to(DType::f32) + x[0].to(DType::bf16).to(DType::f32)),
@@ -67,8 +73,10 @@ const std::vector<OpRow>& op_table() {
       ROW(sum, sum(x[0])),
       ROW(sum_dim, sum(x[0], 1)),
       ROW(sum_last, sum(x[0], -1, true)),
+      ROW(sum_dims, sum(x[0], {0, -1}, true)),
       ROW(mean, mean(x[0])),
       ROW(mean_dim, mean(x[0], 1)),
+      ROW(mean_dims, mean(x[0], {2, 1})),
       ROW(max, max(x[0])),
       ROW(max_dim, max(x[0], 1)),
       ROW(min, min(x[0])),

@@ -84,6 +84,8 @@ LOCKSTEP_INLINE Vec abs_of(Vec x) { return packet::pabs(x.lanes); }
 LOCKSTEP_INLINE Vec sqrt_of(Vec x) { return packet::psqrt(x.lanes); }
 LOCKSTEP_INLINE Vec log_of(Vec x) { return packet::plog(x.lanes); }
 LOCKSTEP_INLINE Vec log1p_of(Vec x) { return packet::generic_plog1p(x.lanes); }
+LOCKSTEP_INLINE Vec sin_of(Vec x) { return packet::psin(x.lanes); }
+LOCKSTEP_INLINE Vec cos_of(Vec x) { return packet::pcos(x.lanes); }
 LOCKSTEP_INLINE Vec tanh_of(Vec x) {
   return select(is_number(x), packet::generic_fast_tanh_float(x.lanes), x);
 }
