@@ -11,7 +11,7 @@ namespace lockstep::dist::launcher {
 
 constexpr const char* kChannelVariable = "LOCKSTEP_LAUNCHER_CHANNEL";
 
-// In a rank: if it now fails, that is because another rank did.
+// In a rank: if it now fails, that is because of another rank, or of all together.
 void note_peer_failure() noexcept;
 // In a rank: hands over the message. False if no launcher of ours takes it.
 bool send_error(std::string_view message) noexcept;

@@ -24,7 +24,10 @@ constexpr double kSecondInterruptSeconds = 0.5;
 class Attempt {
  public:
   Attempt(const Job& job, SignalQueue& signals, Console& console)
-      : job_(job), signals_(signals), console_(console) {}
+      : job_(job),
+        signals_(signals),
+        console_(console),
+        history_{.relays_output = job.tag_output} {}
 
   void start(const Program& program, int restarts) {
     meeting_ = arrange_meeting(job_);

@@ -49,12 +49,12 @@ std::string describe_bad_input(const History& history, const Ending& culprit) {
 std::string describe_failure(const Ending& culprit) {
   char host[256] = {};
   gethostname(host, sizeof host - 1);
-  std::string text =
-      fmt::format("lockstep: rank {} {}: it {} (process {} on {})\n", culprit.rank,
-                  culprit.testimony.blames_peer ? "gave up on another rank" : "failed first",
-                  culprit.signal != 0 ? "was killed by " + explain_signal(culprit.signal)
-                                      : fmt::format("exited with code {}", culprit.code),
-                  culprit.pid, host);
+  const std::string end = culprit.signal != 0 ? "was killed by " + explain_signal(culprit.signal)
+                                              : fmt::format("exited with code {}", culprit.code);
+  std::string text = fmt::format(
+      "lockstep: rank {} {} (process {} on {})\n", culprit.rank,
+      culprit.testimony.blames_peer ? "reports why the job failed" : "failed first: it " + end,
+      culprit.pid, host);
   if (!culprit.last_lines.empty()) text += "Its last output:\n";
   for (const std::string& line : culprit.last_lines) text += "  " + line + "\n";
   if (!culprit.testimony.error.empty()) text += "error: " + culprit.testimony.error + "\n";
@@ -88,7 +88,8 @@ Verdict judge(const History& history) {
     return verdict;
   }
   verdict.code = culprit->code;
-  if (culprit->signal == SIGPIPE) return verdict;  // As in `| head`: the reader has had enough.
+  // As in `| head`: the reader has had enough.
+  if (culprit->signal == SIGPIPE && !history.relays_output) return verdict;
   const bool bad_input = culprit->code == kBadInputCode;
   verdict.worth_restarting = !bad_input && history.stop_signal == 0;
   verdict.report += bad_input && !culprit->testimony.error.empty()

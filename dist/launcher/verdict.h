@@ -11,6 +11,7 @@ struct History {
   std::vector<Ending> endings;  // In the order in which the launcher saw them.
   size_t unprompted = 0;        // The first so many came before it asked any rank to stop.
   int stop_signal = 0;          // The launcher itself was told to stop.
+  bool relays_output = false;   // The ranks write to the launcher, whose pipes never close.
 };
 
 struct Verdict {

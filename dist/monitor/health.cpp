@@ -89,7 +89,7 @@ void Health::fail(const Failure& failure) {
   const std::lock_guard lock(mutex_);
   if (failed()) return;
   failure_ = failure;
-  if (failure.culprit >= 0 && failure.culprit != rank_) launcher::note_peer_failure();
+  if (failure.culprit != rank_) launcher::note_peer_failure();
   failed_.store(true, std::memory_order_release);
   news_.notify_all();
   queue_waker_.wake();

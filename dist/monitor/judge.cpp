@@ -67,8 +67,7 @@ Failure desertion(const Goodbye& goodbye, int rank, const Status& status) {
                   goodbye.by_exception
                       ? "Its own output gives the error."
                       : "Every rank must call the same collectives in the same order."),
-      // A rank that returned normally has nothing to report, so the launcher should show this.
-      goodbye.by_exception ? goodbye.rank : -1};
+      goodbye.rank};
 }
 
 Judge::Judge(const Settings& settings, std::vector<Peer> peers)

@@ -62,6 +62,18 @@ TEST(LauncherFailure, EndsWithTheRankThatThrewThoughItExitsLast) {
   }
 }
 
+TEST(LauncherFailure, EndsWithTheRankThatReturnedAnErrorCodeThoughItExitsLast) {
+  const Outcome outcome = play_scene("give-up");
+  EXPECT_EQ(outcome.code, 3);
+  EXPECT_TRUE(contains(closing_report(outcome), {"rank 2 failed first", "about to go wrong"}));
+}
+
+TEST(LauncherFailure, ReportsARankWhoseOwnPipeClosed) {
+  const Outcome outcome = run(run_script({}, "kill -PIPE $$"));
+  EXPECT_EQ(outcome.code, 128 + SIGPIPE);
+  EXPECT_TRUE(contains(outcome.err, {"rank 0 failed first", "closed pipe"}));
+}
+
 TEST(LauncherFailure, DecodesAnAbortAndAKill) {
   const Outcome aborted = play_scene("abort");
   EXPECT_EQ(aborted.code, 128 + SIGABRT);
@@ -72,10 +84,11 @@ TEST(LauncherFailure, DecodesAnAbortAndAKill) {
 }
 
 TEST(LauncherFailure, QuotesASurvivorWhenTheCauseNeverFails) {
-  for (const Outcome& outcome :
-       {play_scene("leave"), play_scene("freeze", {{"LOCKSTEP_TIMEOUT", "3"}})}) {
+  for (const Outcome& outcome : {play_scene("leave"), play_scene("differ"),
+                                 play_scene("freeze", {{"LOCKSTEP_TIMEOUT", "3"}})}) {
     EXPECT_EQ(outcome.code, 1);
-    EXPECT_TRUE(contains(closing_report(outcome), {"error: ", "rank 2"})) << outcome;
+    EXPECT_TRUE(contains(closing_report(outcome), {"reports why", "error: ", "rank 2"})) << outcome;
+    EXPECT_EQ(occurrences(outcome.err, "error"), 1) << outcome;
   }
 }
 

@@ -13,7 +13,7 @@ namespace {
 
 using namespace lockstep;
 
-// Outlives the group, so that the rank which throws is the last to exit.
+// Outlives the group, so that the rank which fails is the last to exit.
 struct SlowToUnwind {
   ~SlowToUnwind() {
     if (slow) std::this_thread::sleep_for(std::chrono::milliseconds(300));
@@ -21,7 +21,7 @@ struct SlowToUnwind {
   bool slow = false;
 };
 
-void play(const std::string& scene) {
+int play(const std::string& scene) {
   if (scene == "bad-input") throw InputError("data.csv does not exist");
   SlowToUnwind unwinding;
   const dist::ProcessGroup group = dist::init_process_group();
@@ -33,16 +33,19 @@ void play(const std::string& scene) {
 
   if (group.rank() == 2) {
     std::fputs("about to go wrong\n", stderr);
-    unwinding.slow = scene == "throw";
+    unwinding.slow = scene == "throw" || scene == "give-up";
     if (scene == "throw") throw Error("the disk is on fire");
     if (scene == "bad-label") throw InputError("label 11 is out of range");
     if (scene == "abort") std::abort();
     if (scene == "kill") std::raise(SIGKILL);
     if (scene == "freeze") std::raise(SIGSTOP);
-    if (scene == "leave") return;
+    if (scene == "leave") return 0;
+    if (scene == "give-up") return 3;
+    if (scene == "differ") group.barrier();
   }
   do group.all_reduce(sum, dist::ReduceOp::max);
   while (scene == "spin");
+  return 0;
 }
 
 }  // namespace
@@ -50,7 +53,7 @@ void play(const std::string& scene) {
 int main(int, char** argv) {
   try {
     if (auto code = dist::launch(std::stoi(argv[1]), argv)) return *code;
-    play(argv[2]);
+    return play(argv[2]);
   } catch (const std::exception& error) {
     return dist::report_error(error);
   }
