@@ -34,8 +34,8 @@ const char* to_string(Progress progress);
 
 // Options, variables and defaults, merged and checked.
 struct Settings {
-  // "torchrun", "mpirun", "mpiexec", "srun", or "environment" for RANK and WORLD_SIZE, which
-  // `lockstep run` sets; "program" if the options say. Empty for a program that was started alone.
+  // "lockstep", "torchrun", "mpirun", "mpiexec" or "srun"; "environment" if RANK and WORLD_SIZE
+  // were set by hand; "program" if the options say. Empty for a program that was started alone.
   std::string launcher;
   int rank = 0, world_size = 1;
   std::optional<int> local_rank, local_world_size;  // If the launcher says.

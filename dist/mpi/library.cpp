@@ -94,7 +94,8 @@ int mpi_thread_level() {
 
 void require_mpi(const Settings& settings) {
   const std::string& launcher = settings.launcher;
-  if (settings.world_size > 1 && (launcher == "torchrun" || launcher == "environment") &&
+  if (settings.world_size > 1 &&
+      (launcher == "lockstep" || launcher == "torchrun" || launcher == "environment") &&
       !std::getenv("OMPI_COMM_WORLD_SIZE") && !std::getenv("PMI_SIZE") &&
       !std::getenv("PMIX_RANK")) {
     fail<InputError>(

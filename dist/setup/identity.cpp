@@ -2,6 +2,7 @@
 #include "lockstep/dist/setup/identity.h"
 
 #include "lockstep/dist/detail/text.h"
+#include "lockstep/dist/launcher/channel.h"
 #include "lockstep/dist/setup/sourced.h"
 #include "lockstep/kernels/detail/check.h"
 
@@ -22,7 +23,10 @@ Claim claim_from(const char* launcher, const char* rank, const char* size, const
 }
 
 // An sbatch script has SLURM_PROCID and SLURM_NTASKS too, but only srun starts a step.
+// A lone task on a terminal is a person's shell, from `srun --pty` or salloc, and no rank either.
 Claim slurm_claim() {
+  if (environment("SLURM_STEP_NUM_TASKS") == "1" && !environment("SLURM_PTY_PORT").empty())
+    return {};
   Claim claim = claim_from("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "");
   if (environment("SLURM_STEP_NUM_NODES") == "1") claim.local_world_size = claim.world_size;
   return claim;
@@ -46,10 +50,17 @@ void require_agreement(const std::optional<Sourced>& stray, const Sourced& trust
                    stray->to_string(), trusted.to_string(), stray->source);
 }
 
+// Lockstep's launcher sets torchrun's variables too, but never offers its store.
+const char* source_of_rank_variables() {
+  const std::string has_store = environment("TORCHELASTIC_USE_AGENT_STORE");
+  if (has_store.empty()) return "environment";
+  return has_store == "True" || environment(launcher::kChannelVariable).empty() ? "torchrun"
+                                                                                : "lockstep";
+}
+
 Claim launcher_claim() {
-  const char* name =
-      environment("TORCHELASTIC_USE_AGENT_STORE").empty() ? "environment" : "torchrun";
-  Claim plain = claim_from(name, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
+  Claim plain = claim_from(source_of_rank_variables(), "RANK", "WORLD_SIZE", "LOCAL_RANK",
+                           "LOCAL_WORLD_SIZE");
   if (plain.is_whole()) return plain;
   Claim cluster = cluster_claim();
   if (!cluster.is_whole()) return plain.rank || plain.world_size ? plain : Claim();

@@ -164,7 +164,8 @@ TEST(Launch, RefusesACountThatContradictsTheLauncher) {
   const Outcome outcome =
       run({program("lockstep"), "run", "--nproc=2", program("launch_probe"), "3", "finish"});
   EXPECT_EQ(outcome.code, 2);
-  EXPECT_EQ(occurrences(outcome.err, "--nproc 3"), 1) << outcome;
+  EXPECT_EQ(occurrences(outcome.err, "--nproc 3 contradicts the launcher (lockstep)"), 1)
+      << outcome;
 }
 
 }  // namespace
