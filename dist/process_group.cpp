@@ -77,11 +77,11 @@ void deliver_to_self(const std::vector<Message>& sends, const std::vector<Messag
   }
 }
 
-Call exchange_call(const GroupInfo& info, const char* name, std::span<const Message> sends,
-                   std::span<const Message> receives, CallSite site) {
+Call exchange_call(const GroupInfo& info, const char* name, const std::vector<Message>& sends,
+                   const std::vector<Message>& receives, CallSite site) {
   Call call{{.op = Op::exchange}, site};
   const Tensor* first = nullptr;
-  const auto sort = [&](std::span<const Message> messages, std::vector<Message>& for_others) {
+  const auto sort = [&](const std::vector<Message>& messages, std::vector<Message>& for_others) {
     std::vector<Message> for_self;
     for (const Message& message : messages) {
       check_operand(name, message.tensor, info);
@@ -177,8 +177,7 @@ void ProcessGroup::send(const Tensor& tensor, int peer, CallSite site) const {
 }
 
 Work ProcessGroup::send_async(const Tensor& tensor, int peer, CallSite site) const {
-  const Message message[] = {{peer, tensor}};
-  return start(exchange_call(info(), "send", message, {}, site));
+  return start(exchange_call(info(), "send", {{peer, tensor}}, {}, site));
 }
 
 void ProcessGroup::recv(const Tensor& tensor, int peer, CallSite site) const {
@@ -186,17 +185,16 @@ void ProcessGroup::recv(const Tensor& tensor, int peer, CallSite site) const {
 }
 
 Work ProcessGroup::recv_async(const Tensor& tensor, int peer, CallSite site) const {
-  const Message message[] = {{peer, tensor}};
-  return start(exchange_call(info(), "recv", {}, message, site));
+  return start(exchange_call(info(), "recv", {}, {{peer, tensor}}, site));
 }
 
-void ProcessGroup::exchange(std::span<const Message> sends, std::span<const Message> receives,
+void ProcessGroup::exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
                             CallSite site) const {
   group_->queue().run(exchange_call(info(), "exchange", sends, receives, site));
 }
 
-Work ProcessGroup::exchange_async(std::span<const Message> sends, std::span<const Message> receives,
-                                  CallSite site) const {
+Work ProcessGroup::exchange_async(const std::vector<Message>& sends,
+                                  const std::vector<Message>& receives, CallSite site) const {
   return start(exchange_call(info(), "exchange", sends, receives, site));
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -106,7 +105,7 @@ class ProcessGroup {
   // once.
   void send(const Tensor& tensor, int peer, CallSite site = CallSite::here()) const;
   void recv(const Tensor& tensor, int peer, CallSite site = CallSite::here()) const;
-  void exchange(std::span<const Message> sends, std::span<const Message> receives,
+  void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
                 CallSite site = CallSite::here()) const;
 
   // The same, queued. Collectives run one at a time in order; adjacent messages run together.
@@ -122,7 +121,7 @@ class ProcessGroup {
   Work barrier_async(CallSite site = CallSite::here()) const;
   Work send_async(const Tensor& tensor, int peer, CallSite site = CallSite::here()) const;
   Work recv_async(const Tensor& tensor, int peer, CallSite site = CallSite::here()) const;
-  Work exchange_async(std::span<const Message> sends, std::span<const Message> receives,
+  Work exchange_async(const std::vector<Message>& sends, const std::vector<Message>& receives,
                       CallSite site = CallSite::here()) const;
   // Moves what can be moved now. Nearly free with nothing queued, or if a thread does the moving.
   void progress() const;

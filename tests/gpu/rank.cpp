@@ -131,7 +131,7 @@ void compare_collectives(const dist::ProcessGroup& group, const Tensor& part, co
   compare("exchange", part, whole, [&](T own, T all) {
     const dist::Message send{(rank + 1) % ranks, all.slice(0, 0, own.numel())};
     const dist::Message receive{(rank + ranks - 1) % ranks, own};
-    group.exchange({&send, 1}, {&receive, 1});
+    group.exchange({send}, {receive});
   });
   compare("a dropped handle", part, whole, [&](T own, T all) {
     group.all_reduce_async(all.clone());
