@@ -70,11 +70,17 @@ Failure desertion(const Goodbye& goodbye, int rank, const Status& status) {
       goodbye.rank};
 }
 
+bool WaitNotices::is_due(double waited) {
+  if (waited < given_at_) given_at_ = 0;  // That wait is over.
+  return waited > std::max(timeout_ > 0 ? timeout_ : kDefaultAdviceSeconds, 2 * given_at_);
+}
+
 Judge::Judge(const Settings& settings, std::vector<Peer> peers)
     : timeout_(settings.timeout),
       wait_limit_(settings.wait_limit),
       peers_(std::move(peers)),
-      ranks_(peers_.size()) {}
+      ranks_(peers_.size()),
+      notices_(settings.timeout) {}
 
 void Judge::hear(int rank, Status status, double now) {
   ranks_[rank].status = std::move(status);
@@ -181,12 +187,40 @@ std::vector<int> Judge::awaited_by(int rank) const {
   return late;
 }
 
+// The ranks at the end of this rank's chain of waits, if they have long waited for each other.
+std::vector<int> Judge::circle_of_waits(int rank) const {
+  const double long_wait = ranks_[rank].status.blocked_seconds / 2;
+  std::vector<int> chain;
+  while (rank >= 0 && rank < std::ssize(ranks_) && !ranks_[rank].has_left &&
+         ranks_[rank].status.blocked_seconds > long_wait) {
+    if (const auto start = std::find(chain.begin(), chain.end(), rank); start != chain.end()) {
+      std::sort(start, chain.end());
+      return {start, chain.end()};
+    }
+    chain.push_back(rank);
+    rank = ranks_[rank].status.awaited;
+  }
+  return {};
+}
+
+std::string Judge::explain_circle(int rank) const {
+  const std::vector<int> circle = circle_of_waits(rank);
+  if (circle.empty()) return "";
+  const bool has_message = std::any_of(circle.begin(), circle.end(), [&](int member) {
+    return ranks_[member].status.sequence == 0;
+  });
+  return fmt::format("\nIt looks like a deadlock: {} wait for each other. {}", name_ranks(circle),
+                     has_message ? "A send may wait for its recv, so swap data with exchange, and "
+                                   "put no collective between the two."
+                                 : "Their calls agree, so check the network between them.");
+}
+
 std::string Judge::describe_wait(int rank, double now) const {
   const Status& status = ranks_[rank].status;
   const std::vector<int> late = awaited_by(rank);
-  return fmt::format("rank {} has waited {:.0f} s for {} in {}. All ranks are alive:\n{}", rank,
+  return fmt::format("rank {} has waited {:.0f} s for {} in {}. All ranks are alive:\n{}{}", rank,
                      status.blocked_seconds, late.empty() ? "the back end" : name_ranks(late),
-                     current_call(status), table(now));
+                     current_call(status), table(now), explain_circle(rank));
 }
 
 std::optional<Failure> Judge::verdict(double now) {
@@ -205,13 +239,11 @@ std::optional<Failure> Judge::verdict(double now) {
 std::optional<Judge::Advice> Judge::advice(double now) {
   const int longest = longest_blocked();
   const double seconds = longest < 0 ? 0 : ranks_[longest].status.blocked_seconds;
-  if (seconds < advised_at_seconds_) advised_at_seconds_ = 0;  // That wait is over.
-  const double due =
-      std::max(timeout_ > 0 ? timeout_ : kDefaultAdviceSeconds, 2 * advised_at_seconds_);
   const auto silent = [&](const Rank& rank) { return seems_silent(rank, now); };
-  if (seconds <= due || std::any_of(ranks_.begin(), ranks_.end(), silent)) return std::nullopt;
+  if (!notices_.is_due(seconds) || std::any_of(ranks_.begin(), ranks_.end(), silent))
+    return std::nullopt;
 
-  advised_at_seconds_ = seconds;
+  notices_.note_given(seconds);
   // The lowest waiting rank prints it: one copy, and most often where the job's output goes.
   int recipient = 0;
   while (ranks_[recipient].has_left || ranks_[recipient].status.blocked_seconds <= 0) ++recipient;

@@ -16,6 +16,17 @@ std::string introduce(int rank, const Peer& peer);
 Failure death_of(int rank, const Peer& peer, const Status* last_status);
 Failure desertion(const Goodbye& goodbye, int rank, const Status& status);
 
+// A wait is worth a notice after the timeout, and again whenever it has doubled.
+class WaitNotices {
+ public:
+  explicit WaitNotices(double timeout) : timeout_(timeout) {}
+  bool is_due(double waited);
+  void note_given(double waited) { given_at_ = waited; }
+
+ private:
+  double timeout_, given_at_ = 0;
+};
+
 // The coordinator's reasoning: from heartbeats to a verdict. It has no clock and no sockets.
 class Judge {
  public:
@@ -51,6 +62,8 @@ class Judge {
   std::optional<Failure> disagreement(double now);
   int longest_blocked() const;
   std::vector<int> awaited_by(int rank) const;
+  std::vector<int> circle_of_waits(int rank) const;
+  std::string explain_circle(int rank) const;
   std::string describe_wait(int rank, double now) const;
 
   double timeout_, wait_limit_;
@@ -58,7 +71,7 @@ class Judge {
   std::vector<Rank> ranks_;
   std::optional<Failure> mismatch_;
   std::optional<double> dispute_began_;
-  double advised_at_seconds_ = 0;
+  WaitNotices notices_;
 };
 
 }  // namespace lockstep::dist::detail

@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kLongestVerdict = 16 << 10;
 // In a large job heartbeats slow down to this many a second, to spare rank 0.
 constexpr double kMostHeartbeatsPerSecond = 4000;
+constexpr double kKnockSeconds = 0.5;
 
 // std::exit skips the destructors of main's variables, yet it is a clean exit and says goodbye.
 class RunningMonitors {
@@ -155,14 +156,8 @@ void Monitor::watch_coordinator(double now) {
   Channel& coordinator = meeting_.channels[0];
   if (!coordinator.has_backlog()) coordinator.send(status);
 
-  const bool coordinator_left = health_.departure_of(0).has_value();
-  if (coordinator_left && wait_limit_ > 0 && status.blocked_seconds > wait_limit_) {
-    declare(
-        {fmt::format("rank {} has waited {:g} s for rank {} in {}, and rank 0, which watches "
-                     "the others, has left. LOCKSTEP_WAIT_LIMIT sets this limit.",
-                     rank_, wait_limit_, status.awaited, current_call(status))});
-  }
-  if (!coordinator_left && timeout_ > 0 && now - coordinator_heard_ > timeout_) {
+  if (health_.departure_of(0)) return watch_awaited_rank(status, now);
+  if (timeout_ > 0 && now - coordinator_heard_ > timeout_) {
     const auto own = status_cells(status);
     declare({fmt::format("{} gave no sign of life for {:g} s: frozen, or cut off from rank {}. Its "
                          "last word on the job was:\n{}\nRank {} is now at {} ({}), {}.\n"
@@ -171,6 +166,30 @@ void Monitor::watch_coordinator(double now) {
                          own[1], own[2]),
              0});
   }
+}
+
+// Rank 0 has left, so nobody tells this rank of the others any more.
+void Monitor::watch_awaited_rank(const Status& status, double now) {
+  const int peer = status.awaited;
+  const double waited = status.blocked_seconds;
+  if (peer >= 0 && now >= next_knock_) {
+    next_knock_ = now + kKnockSeconds;
+    if (mesh_.has_gone_unlinked(peer)) {
+      return declare(
+          {fmt::format("{} has ended, but rank {} waits for it in {}. Its own output may say why.",
+                       introduce(peer, meeting_.peers[peer]), rank_, current_call(status)),
+           peer});
+    }
+  }
+  const bool over_limit = wait_limit_ > 0 && waited > wait_limit_;
+  if (!notices_.is_due(waited) && !over_limit) return;
+  const std::string text = fmt::format(
+      "rank {} has waited {:.0f} s for {} in {}. That may be slowness or a freeze: rank 0, which "
+      "watches the others, has left.",
+      rank_, waited, peer < 0 ? "the back end" : name_ranks({peer}), current_call(status));
+  if (over_limit) return declare({text + " LOCKSTEP_WAIT_LIMIT sets this limit."});
+  notices_.note_given(waited);
+  log_notice(text + " Still waiting.");
 }
 
 void Monitor::forward_report(const Failure& report, double now) {

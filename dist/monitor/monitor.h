@@ -27,6 +27,7 @@ class Monitor {
   void serve_once();
   void send_heartbeats(double now);
   void watch_coordinator(double now);
+  void watch_awaited_rank(const Status& status, double now);
   void forward_report(const Failure& report, double now);
   void read_channel(int peer, double now);
   void hear_member(int peer, const Packet& packet, double now);
@@ -47,7 +48,8 @@ class Monitor {
 
   Poller poller_;
   AwakeClock clock_;
-  double next_heartbeat_ = 0, coordinator_heard_ = 0;
+  double next_heartbeat_ = 0, coordinator_heard_ = 0, next_knock_ = 0;
+  WaitNotices notices_{timeout_};  // Once rank 0 has left.
   std::string overview_;
   bool failure_is_known_ = false;  // To the ranks that we have channels to.
 

@@ -1,5 +1,7 @@
 #include "lockstep/dist/transport/mesh.h"
 
+#include <cerrno>
+
 #include "lockstep/dist/detail/text.h"
 #include "lockstep/dist/transport/shm_link.h"
 #include "lockstep/kernels/detail/check.h"
@@ -81,6 +83,12 @@ void Mesh::answer(Gate::Visitor& visitor) {
   install(peer, memory ? make_shm_link(rank_, peer, std::move(socket), std::move(memory))
                        : make_tcp_link(peer, std::move(socket)));
   health_.queue_waker().wake();
+}
+
+bool Mesh::has_gone_unlinked(int peer) const {
+  if (peer < rank_ || links_[peer]) return false;  // Dialing a lower rank tells as much.
+  const auto address = Address::parse(peers_[peer].address, peers_[peer].port);
+  return address && !connect_to(*address, [] { return false; }) && errno == ECONNREFUSED;
 }
 
 Link* Mesh::install(int peer, std::unique_ptr<Link> link) {

@@ -21,6 +21,8 @@ class Mesh {
   }
   // On the monitor's thread.
   void answer(Gate::Visitor& visitor);
+  // Also there. A link would show that its rank has ended; without one, only its closed port does.
+  bool has_gone_unlinked(int peer) const;
 
  private:
   Link* dial(int peer);

@@ -149,6 +149,22 @@ TEST_P(OverTransport, ASlowRankIsNotAwaitedForEver) {
   EXPECT_TRUE(failed(job[0].wait(), {"LOCKSTEP_WAIT_LIMIT"}));
 }
 
+TEST_P(OverTransport, RanksThatWaitForEachOtherAreToldWhatToDo) {
+  for (const Outcome& outcome :
+       Ranks(2, scenario({"deadlock"}), env({{"LOCKSTEP_WAIT_LIMIT", "2"}})).wait()) {
+    EXPECT_TRUE(failed(outcome, {"ranks 0-1 wait for each other", "with exchange"}));
+  }
+}
+
+// Five ranks, so that setup has not linked rank 1 with rank 3.
+TEST_P(OverTransport, AWaitIsNotSilentAfterRankZeroHasLeft) {
+  Ranks job(5, scenario({"unwatched", signal_file_}), env_with_short_timeout());
+  ASSERT_TRUE(job[1].wait_for_output("has left. Still waiting")) << job[1].err();
+  job[3].signal(SIGKILL);
+  EXPECT_TRUE(
+      failed(job[1].wait(), {"error: rank 3 (pid", "has ended", "recv f32[3] from rank 3"}));
+}
+
 TEST_P(OverTransport, EveryRankSeesWhichCallsDiffer) {
   const char* const cases[][3] = {{"op", "0", "barrier"},
                                   {"count", "3", "all_reduce f32[11]"},

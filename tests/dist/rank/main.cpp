@@ -145,6 +145,19 @@ void leave(const Words& words) {
   if (how != "extra" || odd) group.barrier();
 }
 
+// deadlock: two ranks both receive before they send.
+void deadlock(const Words&) {
+  const auto group = init_process_group();
+  group.recv(ones({3}), 1 - group.rank());
+}
+
+// unwatched FILE: rank 0 leaves, and rank 1 awaits a message that rank 3 never sends.
+void unwatched(const Words& words) {
+  const auto group = init_process_group();
+  if (group.rank() == 1) group.recv(ones({3}), 3);
+  if (group.rank() == 3) await_file(words.at(0));
+}
+
 // regroup: the ranks fail together, and then succeed in a new group.
 void regroup(const Words& words) {
   try {
@@ -181,9 +194,10 @@ void model(const Words& words) {
 }
 
 const std::map<std::string, void (*)(const Words&)> kScenarios = {
-    {"hello", hello},     {"tour", tour},   {"everything", everything}, {"sizes", sizes},
-    {"loop", loop},       {"slow", slow},   {"differ", differ},         {"leave", leave},
-    {"regroup", regroup}, {"model", model}, {"background", background}};
+    {"hello", hello},        {"tour", tour},   {"everything", everything}, {"sizes", sizes},
+    {"loop", loop},          {"slow", slow},   {"differ", differ},         {"leave", leave},
+    {"regroup", regroup},    {"model", model}, {"background", background}, {"deadlock", deadlock},
+    {"unwatched", unwatched}};
 
 }  // namespace
 }  // namespace lockstep::test
