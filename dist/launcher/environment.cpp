@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kTorchrunPort = 29500;
 
-// Bound but not listening, so a program that knows nothing of us can still bind it too.
+// Bound but not listening, so on Linux a program that knows nothing of us can bind it too.
 void reserve_loopback_port(Meeting& meeting) {
   const auto address = detail::Address::loopback(meeting.port);
   meeting.socket = detail::bound_socket(address);

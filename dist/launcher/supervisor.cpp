@@ -19,6 +19,14 @@ constexpr double kGraceAfterFailureSeconds = 3;
 // Tools such as timeout deliver one signal twice. A person takes longer.
 constexpr double kSecondInterruptSeconds = 0.5;
 
+// On macOS a bound port refuses a second bind and swallows connections, so it cannot be kept for a
+// program that may know nothing of the inherited socket.
+#ifdef __linux__
+constexpr bool kBoundPortsCanBeShared = true;
+#else
+constexpr bool kBoundPortsCanBeShared = false;
+#endif
+
 // One run of all local ranks. It sleeps in poll() until a rank writes or ends, a signal arrives or
 // a deadline passes. Ranks that must stop get SIGTERM, or the launcher's own signal, then SIGKILL.
 class Attempt {
@@ -32,6 +40,7 @@ class Attempt {
   void start(const Program& program, int restarts) {
     meeting_ = arrange_meeting(job_);
     if (program.is_lockstep) listen(meeting_.socket.get(), SOMAXCONN);
+    if (!program.is_lockstep && !kBoundPortsCanBeShared) meeting_.socket = Fd();
     for (int local = 0; local < job_.nproc; ++local) {
       Worker& worker = workers_.emplace_back(job_, local, console_);
       worker.start(children_, program.path, rank_environment(job_, meeting_, local, restarts),

@@ -44,6 +44,21 @@ std::vector<char*> null_terminated(const Args& strings) {
   return pointers;
 }
 
+int reusable_socket() {
+  const int descriptor = socket(AF_INET, SOCK_STREAM, 0), on = 1;
+  fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+  setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  return descriptor;
+}
+
+bool bind_to_loopback(int descriptor, int port) {
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  address.sin_port = htons(port);
+  return bind(descriptor, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
+}
+
 }  // namespace
 
 std::string program(std::string_view name) {
@@ -129,24 +144,26 @@ Outcome run(const Args& command, const Env& env, double deadline) {
   return Process(command, env).wait(deadline);
 }
 
-FreePort::FreePort() : socket_(socket(AF_INET, SOCK_STREAM, 0)) {
-  const int on = 1;
-  fcntl(socket_, F_SETFD, FD_CLOEXEC);
-  setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+FreePort::FreePort() : socket_(reusable_socket()) {
   sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
   socklen_t size = sizeof address;
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  if (bind(socket_, generic, size) != 0 || getsockname(socket_, generic, &size) != 0) {
+  if (!bind_to_loopback(socket_, 0) ||
+      getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &size) != 0) {
     throw std::system_error(errno, std::generic_category(), "no free port");
   }
   number_ = ntohs(address.sin_port);
+#ifndef __linux__
+  ::close(socket_);  // Only Linux would let a server bind the port too.
+  socket_ = reusable_socket();
+#endif
 }
 
 FreePort::~FreePort() { ::close(socket_); }
 
-void FreePort::listen() const { ::listen(socket_, 1); }
+void FreePort::listen() const {
+  bind_to_loopback(socket_, number_);  // On Linux it is bound already.
+  ::listen(socket_, 1);
+}
 
 Env rank_env(int rank, int world_size, const FreePort& port, Env env) {
   env.insert({{"RANK", std::to_string(rank)},
