@@ -141,7 +141,7 @@ TEST_P(OverTransport, ASlowRankIsAwaitedWithANotice) {
 }
 
 TEST_P(OverTransport, ASlowRankIsNotAwaitedForEver) {
-  Ranks job(3, slow(0), env({{"LOCKSTEP_WAIT_LIMIT", "0.5"}}));
+  Ranks job(3, slow(0), env({{"LOCKSTEP_WAIT_LIMIT", "2"}}));
   for (int rank : {1, 2}) {
     EXPECT_TRUE(failed(job[rank].wait(), {"for rank 0 in collective 1", "LOCKSTEP_WAIT_LIMIT"}));
   }

@@ -129,12 +129,17 @@ TEST(Rendezvous, GarbageAndSilenceHoldNobodyUp) {
 }
 
 TEST(Rendezvous, MissingRanksAreListed) {
-  const FreePort port;
-  Process guest(scenario({"hello"}), rank_env(2, 6, port, kOnCpu));
-  const Env hasty = kOnCpu + Env{{"LOCKSTEP_RENDEZVOUS_TIMEOUT", "2"}};
-  EXPECT_TRUE(failed(run(scenario({"hello"}), rank_env(0, 6, port, hasty)),
-                     {"ranks 1, 3-5 did not arrive"}));
-  EXPECT_TRUE(failed(guest.wait(), {"ranks 1, 3-5 did not arrive"}));
+  // On a busy machine rank 2 may itself come too late, and then gets longer.
+  for (int seconds = 1; true; seconds *= 4) {
+    const FreePort port;
+    Process guest(scenario({"hello"}), rank_env(2, 6, port, kOnCpu));
+    const Env hasty = kOnCpu + Env{{"LOCKSTEP_RENDEZVOUS_TIMEOUT", std::to_string(seconds)}};
+    const Outcome host = run(scenario({"hello"}), rank_env(0, 6, port, hasty));
+    if (seconds < 16 && failed(host, {"ranks 1-5 did not arrive"})) continue;
+    EXPECT_TRUE(failed(host, {"ranks 1, 3-5 did not arrive"}));
+    EXPECT_TRUE(failed(guest.wait(), {"ranks 1, 3-5 did not arrive"}));
+    return;
+  }
 }
 
 TEST(Rendezvous, AMissingRankZeroIsNamed) {

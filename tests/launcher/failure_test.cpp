@@ -158,7 +158,7 @@ TEST(LauncherSignals, LeavesNoProcessEvenIfRanksIgnoreTheSignal) {
 TEST(LauncherSignals, LeavesNothingInSharedMemory) {
   // Other tests use /dev/shm too, so the job gets one of its own.
   if (!find_tool("unshare") ||
-      run({"unshare", "-m", "mount", "-t", "tmpfs", "shm", "/dev/shm"}).code) {
+      run({"unshare", "-Urm", "mount", "-t", "tmpfs", "shm", "/dev/shm"}).code) {
     GTEST_SKIP() << "mount namespaces cannot be made here";
   }
   for (const std::string name : {"INT", "TERM", "KILL"}) {
@@ -169,7 +169,7 @@ TEST(LauncherSignals, LeavesNothingInSharedMemory) {
       "$1" 3 spin >"$2" &
       until [ "$(grep -c sum "$2")" = 3 ]; do sleep 0.02; done
       kill -$3 $!; wait; echo "<$(ls -A /dev/shm)>")sh";
-    const Outcome outcome = run({"unshare", "-m", "sh", "-c", survivors.watch(script), "sh",
+    const Outcome outcome = run({"unshare", "-Urm", "sh", "-c", survivors.watch(script), "sh",
                                  program("launch_probe"), folder / "out", name},
                                 {{"LOCKSTEP_BACKEND", "shm"}});
     EXPECT_EQ(outcome.out, "<>\n") << outcome;
