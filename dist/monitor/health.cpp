@@ -89,7 +89,8 @@ void Health::fail(const Failure& failure) {
   const std::lock_guard lock(mutex_);
   if (failed()) return;
   failure_ = failure;
-  if (failure.culprit != rank_) launcher::note_peer_failure();
+  // A rank that is blamed for its silence, and wakes to hear of it, has not failed by exiting.
+  if (failure.culprit != rank_ || !blames_itself_) launcher::note_peer_failure();
   failed_.store(true, std::memory_order_release);
   news_.notify_all();
   queue_waker_.wake();
@@ -105,6 +106,7 @@ void Health::report(const Failure& failure) {
   {
     std::unique_lock lock(mutex_);
     if (!report_) report_ = failure;
+    blames_itself_ |= failure.culprit == rank_;
     monitor_waker_.wake();
     news_.wait_for(lock, kVerdictPatience, [&] { return verdict_is_settled(); });
   }

@@ -76,6 +76,7 @@ class Health {
   std::map<int, Goodbye> departures_;
   std::optional<Goodbye> earliest_departure_;
   std::optional<Failure> report_;
+  bool blames_itself_ = false;
   Failure failure_;
 };
 

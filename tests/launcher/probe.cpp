@@ -38,6 +38,7 @@ int play(const std::string& scene) {
     if (scene == "bad-label") throw InputError("label 11 is out of range");
     if (scene == "abort") std::abort();
     if (scene == "kill") std::raise(SIGKILL);
+    if (scene == "freeze") std::signal(SIGTERM, SIG_IGN);  // Survives it, as a Trainer does.
     if (scene == "freeze") std::raise(SIGSTOP);
     if (scene == "leave") return 0;
     if (scene == "give-up") return 3;
