@@ -24,6 +24,8 @@ file(GLOB page_files CONFIGURE_DEPENDS explain/page/*)
 set(page_source ${CMAKE_CURRENT_BINARY_DIR}/explain_page.cpp)
 add_custom_command(OUTPUT ${page_source} DEPENDS ${page_files} explain/embed.cmake VERBATIM
   COMMAND ${CMAKE_COMMAND} -DOUTPUT=${page_source} -P ${CMAKE_CURRENT_SOURCE_DIR}/explain/embed.cmake)
+add_custom_target(explain_page DEPENDS ${page_source})  # Lint needs it, and builds nothing else.
+add_dependencies(app_commands explain_page)
 target_sources(app_commands PRIVATE ${page_source})
 set_source_files_properties(${page_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

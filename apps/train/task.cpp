@@ -10,7 +10,7 @@
 namespace lockstep::apps {
 namespace {
 
-// The squared error curves more steeply than cross-entropy, and oscillates at the rate for classes.
+// On a table's standardized columns, the squared error oscillates at the mlp's usual rate.
 constexpr double kMlpRegressionRate = 0.01;
 
 struct BuiltInModel {
@@ -93,7 +93,8 @@ class SupervisedTask : public Task {
     model_ = make_model(spec_);
     if (!options.init.empty()) start_from(*model_, options.init);
     recipe = defaults.recipe;
-    if (spec_.name == "mlp" && !spec_.classifies) recipe.lr = kMlpRegressionRate;
+    if (spec_.name == "mlp" && !spec_.classifies && !source_.schema.empty())
+      recipe.lr = kMlpRegressionRate;
     train_set = source_.train;
     test_set = source_.test;
     description = describe(spec_);

@@ -1,6 +1,6 @@
 #include "lockstep/dist/collectives/combine.h"
 
-#include "lockstep/kernels/detail/scalar.h"
+#include "lockstep/kernels/detail/elementwise.h"
 
 namespace lockstep::dist::detail {
 namespace {
@@ -56,10 +56,10 @@ void combine(ReduceOp op, DType dtype, size_t count, std::byte* result, const st
     using N = Arithmetic<T>;
     if (op == ReduceOp::min) {
       combine_elements<T>(count, result, left, right,
-                          [](N a, N b) { return b < a || b != b ? b : a; });
+                          [](N a, N b) { return kernels::op::Min::value(a, b); });
     } else if (op == ReduceOp::max) {
       combine_elements<T>(count, result, left, right,
-                          [](N a, N b) { return b > a || b != b ? b : a; });
+                          [](N a, N b) { return kernels::op::Max::value(a, b); });
     } else {
       combine_elements<T>(count, result, left, right, [](N a, N b) { return wrapping_sum(a, b); });
     }

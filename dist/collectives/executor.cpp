@@ -28,8 +28,9 @@ FrameHeader header_for(const Step& step, const Signature& signature) {
 size_t payload_moved(const Step& step) { return std::max(step.moved, kHeaderBytes) - kHeaderBytes; }
 
 void send_piece(Link& link, Step& step, const FrameHeader& header) {
-  const Bytes head = std::as_bytes(std::span(&header, 1));
-  const Bytes rest = Bytes(step.slice.data, header.payload_bytes).subspan(payload_moved(step));
+  const ByteSpan head = std::as_bytes(std::span(&header, 1));
+  const ByteSpan rest =
+      ByteSpan(step.slice.data, header.payload_bytes).subspan(payload_moved(step));
   step.moved += link.write(head.subspan(std::min(step.moved, kHeaderBytes)),
                            rest.first(std::min(rest.size(), kMostBytesPerWrite)));
 }
@@ -37,7 +38,7 @@ void send_piece(Link& link, Step& step, const FrameHeader& header) {
 void receive_header(Link& link, Step& step, const FrameHeader& expected) {
   const bool with_payload =
       step.kind == Step::Kind::receive_combine || expected.payload_bytes <= kMostBytesWithHeader;
-  const Bytes arrived =
+  const ByteSpan arrived =
       link.peek(kHeaderBytes, kHeaderBytes + (with_payload ? expected.payload_bytes : 0));
   if (arrived.empty()) return;
   FrameHeader found;
@@ -56,7 +57,7 @@ void receive_piece(Link& link, Step& step, size_t allowed, ReduceOp op, int rank
     return;
   }
   const size_t element = size_of(step.slice.dtype);
-  const Bytes arrived = link.peek(element, allowed);
+  const ByteSpan arrived = link.peek(element, allowed);
   const size_t count = std::min(arrived.size(), allowed) / element;
   if (count == 0) return;
   const std::byte *left = step.own + offset, *right = arrived.data();

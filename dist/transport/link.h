@@ -7,7 +7,7 @@
 
 namespace lockstep::dist::detail {
 
-using Bytes = std::span<const std::byte>;
+using ByteSpan = std::span<const std::byte>;
 
 enum class Direction : uint8_t { send, receive };
 
@@ -23,11 +23,11 @@ class Link {
   virtual ~Link() = default;
 
   // Takes what it can of a frame's header and then its payload, and returns how many bytes.
-  virtual size_t write(Bytes header, Bytes payload) = 0;
+  virtual size_t write(ByteSpan header, ByteSpan payload) = 0;
 
   // Shows arrived bytes where they lie, so that they can be summed without a copy: at least `least`
   // or else none. `least` is a header or an element, and no more than `most` are of use.
-  virtual Bytes peek(size_t least, size_t most) = 0;
+  virtual ByteSpan peek(size_t least, size_t most) = 0;
   virtual void consume(size_t bytes) = 0;
   // Copies out what has arrived, and returns how many bytes.
   virtual size_t read(std::span<std::byte> into) = 0;

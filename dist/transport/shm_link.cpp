@@ -51,7 +51,7 @@ class ShmLink final : public Link {
         out_(rank < peer ? layout_of(*memory_).from_lower : layout_of(*memory_).from_higher),
         in_(rank < peer ? layout_of(*memory_).from_higher : layout_of(*memory_).from_lower) {}
 
-  size_t write(Bytes header, Bytes payload) override {
+  size_t write(ByteSpan header, ByteSpan payload) override {
     if (!has_room()) return nothing_unless_lost();
     Slot& slot = out_.slots[written_ % kSlots];
     payload = payload.first(std::min(payload.size(), kSlotBytes));
@@ -62,8 +62,8 @@ class ShmLink final : public Link {
     return size;
   }
 
-  Bytes peek(size_t least, size_t) override {
-    if (unread_.empty() && !open_next_slot()) return Bytes().first(nothing_unless_lost());
+  ByteSpan peek(size_t least, size_t) override {
+    if (unread_.empty() && !open_next_slot()) return ByteSpan().first(nothing_unless_lost());
     // A writer never splits a header or an element between slots.
     if (unread_.size() < least) throw LinkLost{peer_, "its shared memory was overwritten"};
     return unread_;
@@ -106,7 +106,7 @@ class ShmLink final : public Link {
     const Slot& slot = in_.slots[consumed_ % kSlots];
     const uint64_t label = slot.label.load();
     if (label >> 32 != uint32_t{consumed_ + 1}) return false;
-    unread_ = Bytes(slot.data, std::min<size_t>(label & UINT32_MAX, sizeof slot.data));
+    unread_ = ByteSpan(slot.data, std::min<size_t>(label & UINT32_MAX, sizeof slot.data));
     return true;
   }
 
@@ -128,7 +128,7 @@ class ShmLink final : public Link {
   SlotRing &out_, &in_;
   uint32_t written_ = 0, consumed_ = 0;  // Slots. The counts wrap around harmlessly.
   uint32_t peer_consumed_ = 0;           // As last seen.
-  Bytes unread_;                         // Of the open slot.
+  ByteSpan unread_;                      // Of the open slot.
   bool peer_gone_ = false;
 };
 

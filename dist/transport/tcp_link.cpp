@@ -12,18 +12,18 @@ class TcpLink final : public Link {
  public:
   TcpLink(int peer, Fd socket) : peer_(peer), socket_(std::move(socket)) {}
 
-  size_t write(Bytes header, Bytes payload) override {
+  size_t write(ByteSpan header, ByteSpan payload) override {
     return unless_lost(send_some(socket_, header, payload));
   }
 
-  Bytes peek(size_t least, size_t most) override {
+  ByteSpan peek(size_t least, size_t most) override {
     if (end_ - begin_ < least) {
       std::memmove(&buffer_[0], &buffer_[begin_], end_ - begin_);
       end_ -= std::exchange(begin_, 0);
       const size_t room = std::min(most, kBufferBytes) - end_;
       end_ += unless_lost(receive_some(socket_, {&buffer_[end_], room}));
     }
-    return end_ - begin_ < least ? Bytes() : Bytes(&buffer_[begin_], end_ - begin_);
+    return end_ - begin_ < least ? ByteSpan() : ByteSpan(&buffer_[begin_], end_ - begin_);
   }
 
   void consume(size_t bytes) override {

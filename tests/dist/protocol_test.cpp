@@ -24,16 +24,16 @@ class StingyLink final : public Link {
   StingyLink(std::string& out, std::string& in, size_t capacity, std::mt19937& random)
       : out_(out), in_(in), capacity_(capacity), random_(random) {}
 
-  size_t write(Bytes header, Bytes payload) override {
+  size_t write(ByteSpan header, ByteSpan payload) override {
     const size_t before = out_.size(), limit = before + random_() % (capacity_ - before + 1);
-    for (const Bytes part : {header, payload}) {
+    for (const ByteSpan part : {header, payload}) {
       const size_t taken = std::min(part.size(), limit - out_.size());
       if (taken > 0) out_.append(reinterpret_cast<const char*>(part.data()), taken);
     }
     return out_.size() - before;
   }
-  Bytes peek(size_t least, size_t) override {
-    return in_.size() < least ? Bytes() : std::as_bytes(std::span(in_));
+  ByteSpan peek(size_t least, size_t) override {
+    return in_.size() < least ? ByteSpan() : std::as_bytes(std::span(in_));
   }
   void consume(size_t bytes) override { in_.erase(0, bytes); }
   size_t read(std::span<std::byte> into) override {
@@ -73,7 +73,7 @@ void simulate_all_reduce(Algorithm algorithm, int ranks, int64_t count, size_t c
     executors[rank].begin_pass();
     if (executors[rank].advance(plans[rank], signature)) idle = 0;
   }
-  const Tensor expected = arange(count).mul_(ranks * (ranks + 1) / 2);
+  const Tensor expected = arange(count).mul_(ranks * (ranks + 1) / 2.0);
   for (int rank = 0; rank < ranks; ++rank) {
     ASSERT_EQ(plans[rank].completed, std::ssize(plans[rank].steps)) << "deadlock at " << ranks;
     ASSERT_TRUE(same_bits(data[rank], expected)) << to_string(algorithm) << " at " << ranks;

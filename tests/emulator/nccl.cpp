@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -155,8 +156,8 @@ void reduce_letters(const std::map<int, Bytes>& letters, ncclRedOp_t op, T* out,
       std::memcpy(&element, letter.data() + i * sizeof element, sizeof element);
       Wide value = convert<Wide>(element);
       if (op == ncclAvg && !std::is_integral_v<T>) value *= 1 / ranks;
-      if (rank == 0 || (op == ncclMin && (value < total || total != total)) ||
-          (op == ncclMax && (value > total || total != total))) {
+      if (rank == 0 || (op == ncclMin && (value < total || std::isnan(total))) ||
+          (op == ncclMax && (value > total || std::isnan(total)))) {
         total = value;
       } else if (op == ncclSum || op == ncclAvg) {
         total = convert<Wide>(convert<T>(static_cast<Wide>(total + value)));

@@ -141,9 +141,17 @@ TEST(TrainResults, ExactModeGivesTheSameBytesOverMpi) {
   if (!mpirun || !contains(run({*mpirun, "--version"}).out, {"Open MPI"}))
     GTEST_SKIP() << "Open MPI is not installed";
   const auto launcher = [&](const char* ranks) {
-    return Args{
-        *mpirun, "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader", "-np",
-        ranks};
+    // Open MPI leaks.
+    return Args{*mpirun,
+                "--allow-run-as-root",
+                "--oversubscribe",
+                "--mca",
+                "btl",
+                "self,vader",
+                "-x",
+                "ASAN_OPTIONS=detect_leaks=0",
+                "-np",
+                ranks};
   };
   Args probe = launcher("1");
   probe.insert(probe.end(), {program("toy_ddp"), "--backend", "mpi", "--device", "cpu"});
