@@ -1,9 +1,9 @@
 // A block's threads are fibers. Each warp runs as far ahead of the others as barriers allow, and
 // each lane as far ahead as shuffles allow, so that a missing barrier shows.
-#include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 
 #include "tests/emulator/emulator.h"
+#include "tests/emulator/sanitizer.h"
 
 // Saves the callee-saved registers and the stack pointer to `from`, and continues at `to`.
 extern "C" void emulator_switch_stack(void** from, void** to);
@@ -19,10 +19,6 @@ emulator_switch_stack:
   jmp *%rax
   .popsection
 )");
-
-// Present only under AddressSanitizer, which must be told of each change of stack.
-#pragma weak __sanitizer_start_switch_fiber
-#pragma weak __sanitizer_finish_switch_fiber
 
 namespace emulator {
 namespace {
@@ -45,6 +41,7 @@ Fiber fibers[1024], scheduler;
 uint32_t shared_words[kLanes];
 const std::function<void()>* kernel_thread = nullptr;
 
+// AddressSanitizer must be told of each change of stack.
 void note_arrival(void* fake_stack, bool in_fiber) {
   if (__sanitizer_finish_switch_fiber == nullptr) return;
   __sanitizer_finish_switch_fiber(fake_stack, in_fiber ? &scheduler.stack : nullptr,

@@ -1,6 +1,5 @@
 // Device memory is one range of addresses that faults unless a stream is running. Fresh memory
 // reads as NaN, addresses are never used twice, and a guard follows each allocation.
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "tests/emulator/emulator.h"
+#include "tests/emulator/sanitizer.h"
 
 namespace emulator {
 namespace {
@@ -57,11 +57,11 @@ void check_guards() {
   const std::lock_guard lock(memory().mutex);
   for (const auto& [start, allocation] : memory().allocations) {
     if (allocation.pinned) continue;
-    ASAN_UNPOISON_MEMORY_REGION(start + allocation.bytes, kGuardBytes);
+    unpoison(start + allocation.bytes, kGuardBytes);
     if (std::memcmp(start + allocation.bytes, intact.data(), kGuardBytes) != 0) {
       die("a write beyond the end of an allocation");
     }
-    ASAN_POISON_MEMORY_REGION(start + allocation.bytes, kGuardBytes);
+    poison(start + allocation.bytes, kGuardBytes);
   }
 }
 
@@ -141,7 +141,7 @@ cudaError_t cudaFree(void* start) {
   memory().in_use -= bytes;
   const emulator::DeviceAccess access;
   std::memset(start, emulator::kUnwritten, bytes);
-  ASAN_POISON_MEMORY_REGION(start, bytes);
+  emulator::poison(start, bytes);
   return cudaSuccess;
 }
 
