@@ -41,6 +41,13 @@ LOCKSTEP_INLINE bool takes_step(const Segment& segment, float gradient_scale) {
          abs_of(gradient_scale) < INFINITY;
 }
 
+// The moment of an idle weight decays into the denormals and sticks there, where many processors
+// take a hundred times longer over it.
+template <class T>
+LOCKSTEP_INLINE T flushed(T moment) {
+  return select(abs_of(moment) < T(0x1p-126f), T(0.f), moment);
+}
+
 // `step` counts from 1. `velocity` is read and written only if there is momentum.
 struct SgdStep {
   float lr, decay, momentum, fresh_share;
@@ -58,7 +65,7 @@ struct SgdStep {
   LOCKSTEP_INLINE void apply(T& value, T gradient, T& velocity) const {
     if (decay != 0) gradient = gradient + T(decay) * value;
     if (momentum != 0) {
-      velocity = is_first ? gradient : T(momentum) * velocity + T(fresh_share) * gradient;
+      velocity = flushed(is_first ? gradient : T(momentum) * velocity + T(fresh_share) * gradient);
       gradient = nesterov ? gradient + T(momentum) * velocity : velocity;
     }
     value = value - T(lr) * gradient;
@@ -82,8 +89,8 @@ struct AdamStep {
   template <class T>
   LOCKSTEP_INLINE void apply(T& value, T gradient, T& first, T& second) const {
     if (decay != 0) gradient = gradient + T(decay) * value;
-    first = T(beta1) * first + T(fresh1) * gradient;
-    second = T(beta2) * second + T(fresh2) * gradient * gradient;
+    first = flushed(T(beta1) * first + T(fresh1) * gradient);
+    second = flushed(T(beta2) * second + T(fresh2) * gradient * gradient);
     value =
         value * T(shrink) - T(step_size) * first / (sqrt_of(second) * T(root_correction) + T(eps));
   }

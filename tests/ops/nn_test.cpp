@@ -70,6 +70,22 @@ TEST(Optimizers, ScaleGradientsAndSkipWhenTheScaleIsNotFinite) {
   EXPECT_TRUE(same_bits(weight, full({70001}, 0.75)));
 }
 
+TEST(Optimizers, LetIdleMomentsReachZeroAndNotStickInTheDenormals) {
+  const Tensor weight = ones_on_device({19}).requires_grad_();
+  nn::SGD sgd({weight}, {.momentum = 0.9});
+  nn::Adam adam({weight}, {.betas = {0.9, 0.9}});
+  for (int step = 0; step < 60; ++step) {
+    weight.zero_grad();
+    sum(weight * (step == 0 ? 1e-36 : 0)).backward();
+    sgd.step();
+    weight.zero_grad();
+    sum(weight * (step == 0 ? 1e-18 : 0)).backward();
+    adam.step();
+  }
+  EXPECT_TRUE(same_bits(sgd.state_dict()["0.momentum"], zeros({19})));
+  EXPECT_TRUE(same_bits(adam.state_dict()["0.exp_avg_sq"], zeros({19})));
+}
+
 TEST(Optimizers, KeepNoStateForFrozenParametersAndFollowAMovedModel) {
   nn::Linear layer(3, 2);
   nn::AdamW optimizer(layer.parameters());
