@@ -90,7 +90,9 @@ struct AdamStep {
   LOCKSTEP_INLINE void apply(T& value, T gradient, T& first, T& second) const {
     if (decay != 0) gradient = gradient + T(decay) * value;
     first = flushed(T(beta1) * first + T(fresh1) * gradient);
-    second = flushed(T(beta2) * second + T(fresh2) * gradient * gradient);
+    second = T(beta2) * second + T(fresh2) * gradient * gradient;
+    // Beside a smaller eps, even a denormal's root matters to the divisor.
+    if (eps >= 1e-10f) second = flushed(second);
     value =
         value * T(shrink) - T(step_size) * first / (sqrt_of(second) * T(root_correction) + T(eps));
   }

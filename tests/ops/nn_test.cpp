@@ -70,20 +70,33 @@ TEST(Optimizers, ScaleGradientsAndSkipWhenTheScaleIsNotFinite) {
   EXPECT_TRUE(same_bits(weight, full({70001}, 0.75)));
 }
 
+// One step with this gradient, and then `idle` steps with a gradient of zero.
+void step_and_idle(nn::Optimizer& optimizer, double gradient, int idle) {
+  for (int step = 0; step <= idle; ++step) {
+    optimizer.zero_grad();
+    sum(optimizer.parameters()[0] * (step == 0 ? gradient : 0)).backward();
+    optimizer.step();
+  }
+}
+
 TEST(Optimizers, LetIdleMomentsReachZeroAndNotStickInTheDenormals) {
   const Tensor weight = ones_on_device({19}).requires_grad_();
   nn::SGD sgd({weight}, {.momentum = 0.9});
-  nn::Adam adam({weight}, {.betas = {0.9, 0.9}});
-  for (int step = 0; step < 60; ++step) {
-    weight.zero_grad();
-    sum(weight * (step == 0 ? 1e-36 : 0)).backward();
-    sgd.step();
-    weight.zero_grad();
-    sum(weight * (step == 0 ? 1e-18 : 0)).backward();
-    adam.step();
-  }
+  step_and_idle(sgd, 1e-36, 60);
   EXPECT_TRUE(same_bits(sgd.state_dict()["0.momentum"], zeros({19})));
+  nn::Adam adam({weight}, {.betas = {0.44, 0.9}});
+  step_and_idle(adam, 1e-18, 60);
+  EXPECT_TRUE(same_bits(adam.state_dict()["0.exp_avg"], zeros({19})));
   EXPECT_TRUE(same_bits(adam.state_dict()["0.exp_avg_sq"], zeros({19})));
+  step_and_idle(sgd, NAN, 0);
+  EXPECT_TRUE(std::isnan(sgd.state_dict()["0.momentum"][18].item()));
+}
+
+TEST(Optimizers, AdamWithoutEpsStillDividesByADenormalMoment) {
+  const Tensor weight = ones_on_device({19}).requires_grad_();
+  nn::Adam adam({weight}, {.eps = 0});
+  step_and_idle(adam, 1e-18, 0);
+  EXPECT_TRUE(close(weight.detach(), ones_on_device({19}) * 0.999));
 }
 
 TEST(Optimizers, KeepNoStateForFrozenParametersAndFollowAMovedModel) {
