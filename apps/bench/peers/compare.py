@@ -1,8 +1,8 @@
 """Times Lockstep and its peers side by side, and prints the ratios as Markdown tables.
 
 Each round runs both sides once, in turn, so that a noisy machine disturbs them alike. A ratio is
-the median over the rounds, followed by the lowest and the highest. Nothing is installed: PyTorch
-must be importable by this Python (`PYTHON=venv/bin/python ./dev bench`), and Open MPI on the PATH.
+the median over the rounds, followed by the lowest and the highest. This script installs nothing:
+its Python must have PyTorch (`PYTHON=venv/bin/python ./dev bench`), and mpirun be on the PATH.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -21,22 +22,36 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 MODELS = ["toy", "mlp", "cnn", "gpt"]
-SHAPES = [(1, 1), (1, 2), (2, 1)]  # ranks, threads
+SHAPES = [(1, 1), (2, 1), (1, 2)]  # ranks, threads
 # Without these, glibc hands PyTorch's large tensors back to the system at every step.
 TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 MPI_TRANSPORTS = {"tcp": "self,tcp --mca btl_tcp_if_include lo", "shm": "self,vader"}
+PROGRAMS = {  # What each part runs.
+    "launch": ["toy_ddp"],
+    "steps": ["lockstep"],
+    "costs": ["lockstep"],
+    "allreduce": ["lockstep", "mpi_peer"],
+    "matmul": ["matmul_peer"],
+}
 
 Result = dict[str, Any]
 
 
-def run(command: Iterable[object], env: dict[str, str] | None = None) -> list[Result]:
+def execute(
+    command: Iterable[object], env: dict[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
     words = [str(word) for word in command]
     done = subprocess.run(
         words, env=os.environ | (env or {}), capture_output=True, text=True, check=False
     )
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return done
+
+
+def run(command: Iterable[object], env: dict[str, str] | None = None) -> list[Result]:
+    lines = execute(command, env).stdout.splitlines()
+    return [json.loads(line) for line in lines if line.startswith("{")]
 
 
 def interleave(rounds: int, *sides: Callable[[], Any]) -> list[list[Any]]:
@@ -114,33 +129,47 @@ class Comparison:
     def steps(self) -> None:
         heading("Step", "Ranks x threads", "Lockstep, ms", "PyTorch, ms", "Speed-up",
                 "Lockstep, MiB", "PyTorch, MiB", "Memory")  # fmt: skip
+        scaling = []
         for model in self.args.models:
-            for shape in SHAPES:
-                ours, theirs = interleave(
-                    self.args.rounds,
-                    partial(self.ours, model, *shape),
-                    partial(self.pytorch, model, *shape),
-                )
-                times = column(ours), column(theirs)
-                memory = [statistics.median(column(s, "peak_rss_mib")) for s in (ours, theirs)]
-                row(model, "{} x {}".format(*shape), *map(middle, times), ratio(*times[::-1]),
+            # Each round has all of a model's runs, so that its rows can be compared too.
+            engines = (self.ours, self.pytorch)
+            sides = (partial(engine, model, *shape) for engine in engines for shape in SHAPES)
+            results = interleave(self.args.rounds, *sides)
+            ours, theirs = results[: len(SHAPES)], results[len(SHAPES) :]
+            for shape, *pair in zip(SHAPES, ours, theirs, strict=True):
+                a, b = map(column, pair)
+                memory = [statistics.median(column(side, "peak_rss_mib")) for side in pair]
+                row(model, "{} x {}".format(*shape), middle(a), middle(b), ratio(b, a),
                     *map(figure, memory), f"1/{memory[1] / memory[0]:.1f}")  # fmt: skip
+            gains = (ratio(column(side[0]), column(side[1]), 2) for side in (ours, theirs))
+            scaling.append((model, *gains))
+        heading("Samples per second, 2 ranks over 1", "Lockstep", "PyTorch")
+        for cells in scaling:
+            row(*cells)
+
+    def real_run_over_its_steps(self, model: str, bench: Result) -> float:
+        """From the summary of `lockstep train`: rank 0's time, over that without the time between
+        steps, in which it loads and logs."""
+        steps = max(10, round(1e3 * self.args.seconds / bench["median_ms"]))
+        with tempfile.TemporaryDirectory() as out:
+            command = [self.lockstep, "train", model, "--data", "synthetic", "--device", "cpu"]
+            command += ["--nproc", 2, "--threads", 1, "--batch", bench["batch"], "--out", out]
+            summary = execute([*command, "--steps", steps, "--eval-every", steps]).stderr
+        line = next(line for line in summary.splitlines() if line.startswith("  rank 0 "))
+        loading, *within, other = map(float, line.split()[2:])
+        return 1 + (loading + other) / sum(within)
 
     def costs(self) -> None:
-        heading("Model", "Samples per second, 2 ranks over 1", "Exact mode over ordinary, 2 ranks",
-                "With the loader over without")  # fmt: skip
+        heading("Step time, 2 ranks", "Exact mode over ordinary", "With loading and logging")
         for model in self.args.models:
             micro = ("--micro-batch", {"toy": 5, "gpt": 2}.get(model, 16))
-            runs: list[tuple[Any, ...]] = [
-                (1, 1),
-                (2, 1),
-                (2, 1, *micro),
-                (2, 1, *micro, "--exact"),
-                (2, 1, "--with-loader"),
-            ]
-            sides = (partial(self.ours, model, *flags) for flags in runs)
-            one, two, ordinary, exact, loading = map(column, interleave(self.args.rounds, *sides))
-            row(model, ratio(one, two, 2), ratio(exact, ordinary), ratio(loading, two))
+            ordinary, exact = interleave(
+                self.args.rounds,
+                partial(self.ours, model, 2, 1, *micro),
+                partial(self.ours, model, 2, 1, *micro, "--exact"),
+            )
+            real = [self.real_run_over_its_steps(model, bench) for bench in ordinary]
+            row(model, ratio(column(exact), column(ordinary)), ratio(real, [1.0] * len(real)))
 
     def allreduce(self) -> None:
         heading(
@@ -166,29 +195,36 @@ class Comparison:
             row(results[0]["shape"], *map(middle, rates), ratio(rates[0], rates[1]))
 
 
-def main() -> None:
-    has_torch = importlib.util.find_spec("torch") is not None
-    no_torch = None if has_torch else f"{sys.executable} cannot import torch; set PYTHON"
-    no_mpi = None if shutil.which("mpirun") else "Open MPI's mpirun is not on the PATH"
-    obstacles = {
-        "launch": no_torch,
-        "steps": no_torch,
-        "costs": None,
-        "allreduce": no_mpi,
-        "matmul": None,
-    }
+def obstacle(part: str, folder: Path) -> str | None:
+    for program in PROGRAMS[part]:
+        if not (folder / program).exists():
+            return f"there is no {folder / program}, which ./dev bench builds"
+    if part in ("launch", "steps") and importlib.util.find_spec("torch") is None:
+        return f"{sys.executable} has no torch; run PYTHON=venv/bin/python ./dev bench"
+    if part == "allreduce" and not shutil.which("mpirun"):
+        return "Open MPI's mpirun is not on the PATH"
+    return None
 
+
+def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=obstacles, default=list(obstacles))
+    parser.add_argument("--parts", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=5)
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each timing of steps")
     parser.add_argument("--bin", type=Path, default=HERE.parents[2] / "build" / "bin")
     args = parser.parse_args()
-    for part in args.parts:
-        if obstacles[part]:
-            print(f"Skipping {part}: {obstacles[part]}.", file=sys.stderr)
-        else:
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, but is {args.rounds}")
+    args.bin = args.bin.resolve()
+    obstacles = {part: obstacle(part, args.bin) for part in args.parts}
+    for part, reason in obstacles.items():
+        if reason:
+            print(f"Skipping {part}: {reason}.", file=sys.stderr)
+    if all(obstacles.values()):
+        sys.exit("Nothing is left to measure.")
+    for part, reason in obstacles.items():
+        if not reason:
             getattr(Comparison(args), part)()
 
 
