@@ -54,6 +54,15 @@ def run(command: Iterable[object], env: dict[str, str] | None = None) -> list[Re
     return [json.loads(line) for line in lines if line.startswith("{")]
 
 
+def with_second_try(measure: Callable[..., Any], *args: object) -> Any:
+    """For PyTorch, whose processes now and then abort as they exit."""
+    try:
+        return measure(*args)
+    except SystemExit as failure:
+        print(f"{failure}\nTrying once more.", file=sys.stderr)
+        return measure(*args)
+
+
 def interleave(rounds: int, *sides: Callable[[], Any]) -> list[list[Any]]:
     """Each side's results. The order is reversed in every other round."""
     results: list[list[Any]] = [[] for _ in sides]
@@ -121,7 +130,7 @@ class Comparison:
         ours, theirs = interleave(
             self.args.rounds,
             partial(timed, [self.args.bin / "toy_ddp", "--nproc", 2, "--device", "cpu"], 9),
-            partial(timed, [sys.executable, HERE / "torch_toy_ddp.py"], 1),
+            partial(with_second_try, timed, [sys.executable, HERE / "torch_toy_ddp.py"], 1),
         )
         heading("Launch to exit", "Lockstep, ms", "PyTorch, ms", "Speed-up")
         row("toy_ddp, 2 ranks", middle(ours), middle(theirs), ratio(theirs, ours))
@@ -132,7 +141,7 @@ class Comparison:
         scaling = []
         for model in self.args.models:
             # Each round has all of a model's runs, so that its rows can be compared too.
-            engines = (self.ours, self.pytorch)
+            engines = (self.ours, partial(with_second_try, self.pytorch))
             sides = (partial(engine, model, *shape) for engine in engines for shape in SHAPES)
             results = interleave(self.args.rounds, *sides)
             ours, theirs = results[: len(SHAPES)], results[len(SHAPES) :]
