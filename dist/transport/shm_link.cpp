@@ -13,7 +13,7 @@
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr uint32_t kSlots = 8;
+constexpr uint32_t kSlots = 4;  // Eight were slower, unless ranks outnumbered cores.
 constexpr size_t kSlotBytes = 32 << 10;
 
 struct alignas(64) Slot {
