@@ -84,9 +84,12 @@ def middle(values: list[float]) -> str:
     return figure(statistics.median(values))
 
 
-def ratio(above: list[float], below: list[float], factor: float = 1) -> str:
-    ratios = [factor * a / b for a, b in zip(above, below, strict=True)]
+def with_spread(ratios: list[float]) -> str:
     return f"{middle(ratios)}x ({figure(min(ratios))}-{figure(max(ratios))})"
+
+
+def ratio(above: list[float], below: list[float], factor: float = 1) -> str:
+    return with_spread([factor * a / b for a, b in zip(above, below, strict=True)])
 
 
 def row(*cells: object) -> None:
@@ -144,13 +147,15 @@ class Comparison:
             engines = (self.ours, partial(with_second_try, self.pytorch))
             sides = (partial(engine, model, *shape) for engine in engines for shape in SHAPES)
             results = interleave(self.args.rounds, *sides)
-            ours, theirs = results[: len(SHAPES)], results[len(SHAPES) :]
-            for shape, *pair in zip(SHAPES, ours, theirs, strict=True):
+            ours = dict(zip(SHAPES, results[: len(SHAPES)], strict=True))
+            theirs = dict(zip(SHAPES, results[len(SHAPES) :], strict=True))
+            for shape in SHAPES:
+                pair = ours[shape], theirs[shape]
                 a, b = map(column, pair)
                 memory = [statistics.median(column(side, "peak_rss_mib")) for side in pair]
                 row(model, "{} x {}".format(*shape), middle(a), middle(b), ratio(b, a),
                     *map(figure, memory), f"1/{memory[1] / memory[0]:.1f}")  # fmt: skip
-            gains = (ratio(column(side[0]), column(side[1]), 2) for side in (ours, theirs))
+            gains = (ratio(column(side[1, 1]), column(side[2, 1]), 2) for side in (ours, theirs))
             scaling.append((model, *gains))
         heading("Samples per second, 2 ranks over 1", "Lockstep", "PyTorch")
         for cells in scaling:
@@ -178,7 +183,7 @@ class Comparison:
                 partial(self.ours, model, 2, 1, *micro, "--exact"),
             )
             real = [self.real_run_over_its_steps(model, bench) for bench in ordinary]
-            row(model, ratio(column(exact), column(ordinary)), ratio(real, [1.0] * len(real)))
+            row(model, ratio(column(exact), column(ordinary)), with_spread(real))
 
     def allreduce(self) -> None:
         heading(
