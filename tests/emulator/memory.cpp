@@ -105,14 +105,15 @@ void require_reachable(const void* pointer, size_t bytes, const char* role) {
 }
 
 void refuse_host_pointers(const void* members, size_t bytes) {
-  // Heaps and stacks lie above this. Below it is AddressSanitizer's vast shadow, into which a pair
-  // of 32-bit sizes would seem to point.
-  constexpr uintptr_t kLowestPointer = uintptr_t{1} << 45, kPageBytes = 4096;
+  // Smaller words are sizes. A pair of 32-bit sizes can also seem to point into AddressSanitizer's
+  // vast shadow, above which its heap and the stacks lie.
+  const uintptr_t lowest_pointer = uintptr_t{1} << (has_sanitizer() ? 45 : 40);
+  constexpr uintptr_t kPageBytes = 4096;
   for (size_t offset = 0; offset < bytes; offset += sizeof(void*)) {
     std::byte* word = nullptr;
     std::memcpy(&word, static_cast<const std::byte*>(members) + offset, sizeof word);
     const auto address = reinterpret_cast<uintptr_t>(word);
-    if (address < kLowestPointer || is_cuda_memory(word, 0)) continue;
+    if (address < lowest_pointer || is_cuda_memory(word, 0)) continue;
     const bool is_mapped = msync(word - address % kPageBytes, 1, MS_ASYNC) == 0;
     if (is_mapped)
       die("a kernel's argument holds a host pointer at byte " + std::to_string(offset));

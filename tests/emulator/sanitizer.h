@@ -14,12 +14,14 @@ EMULATOR_OPTIONAL void __asan_unpoison_memory_region(const volatile void* start,
 
 namespace emulator {
 
+inline bool has_sanitizer() { return __asan_poison_memory_region != nullptr; }
+
 inline void poison(const void* start, size_t bytes) {
-  if (__asan_poison_memory_region != nullptr) __asan_poison_memory_region(start, bytes);
+  if (has_sanitizer()) __asan_poison_memory_region(start, bytes);
 }
 
 inline void unpoison(const void* start, size_t bytes) {
-  if (__asan_unpoison_memory_region != nullptr) __asan_unpoison_memory_region(start, bytes);
+  if (has_sanitizer()) __asan_unpoison_memory_region(start, bytes);
 }
 
 }  // namespace emulator
