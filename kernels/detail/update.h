@@ -42,7 +42,7 @@ LOCKSTEP_INLINE bool takes_step(const Segment& segment, float gradient_scale) {
 }
 
 // The moment of an idle weight decays into the denormals and sticks there, where many processors
-// take a hundred times longer over it.
+// are slow.
 template <class T>
 LOCKSTEP_INLINE T flushed(T moment) {
   return select(abs_of(moment) < T(0x1p-126f), T(0.f), moment);
