@@ -34,6 +34,7 @@ include(cmake/cuda.cmake)
 
 if(LOCKSTEP_APPS)
   add_subdirectory(apps)
+  add_subdirectory(tests/peers EXCLUDE_FROM_ALL)  # `./dev bench` needs them, with tests off too.
 endif()
 if(LOCKSTEP_TESTS)
   enable_testing()

@@ -15,21 +15,22 @@ set_source_files_properties(cli/parse.cpp PROPERTIES
 
 # Every other folder holds a part of the `lockstep` command.
 file(GLOB command_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp */*/*.cpp)
-list(FILTER command_sources EXCLUDE REGEX "^(cli|lessons|bench/peers)/")
+list(FILTER command_sources EXCLUDE REGEX "^(cli/|lessons/|commands/main.cpp)")
 lockstep_app_code(app_commands STATIC ${command_sources})
 target_link_libraries(app_commands PUBLIC app_cli lockstep_utf8proc $<TARGET_NAME_IF_EXISTS:lockstep_pcre2>)
 
 # The report's HTML, CSS and JavaScript go into the command.
-file(GLOB page_files CONFIGURE_DEPENDS explain/page/*)
+file(GLOB page_files CONFIGURE_DEPENDS commands/explain/page/*)
 set(page_source ${CMAKE_CURRENT_BINARY_DIR}/explain_page.cpp)
-add_custom_command(OUTPUT ${page_source} DEPENDS ${page_files} explain/embed.cmake VERBATIM
-  COMMAND ${CMAKE_COMMAND} -DOUTPUT=${page_source} -P ${CMAKE_CURRENT_SOURCE_DIR}/explain/embed.cmake)
+add_custom_command(OUTPUT ${page_source} DEPENDS ${page_files} commands/explain/embed.cmake
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=${page_source}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/commands/explain/embed.cmake VERBATIM)
 add_custom_target(explain_page DEPENDS ${page_source})  # Lint needs it, and builds nothing else.
 add_dependencies(app_commands explain_page)
 target_sources(app_commands PRIVATE ${page_source})
 set_source_files_properties(${page_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-lockstep_app_code(app_main OBJECT main.cpp)
+lockstep_app_code(app_main OBJECT commands/main.cpp)
 add_executable(lockstep_command)
 target_link_libraries(lockstep_command PRIVATE app_main app_commands lockstep)
 set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep)
@@ -42,5 +43,3 @@ foreach(source IN LISTS programs)
   add_executable(${name})
   target_link_libraries(${name} PRIVATE app_${name} app_cli lockstep)
 endforeach()
-
-add_subdirectory(bench/peers EXCLUDE_FROM_ALL)

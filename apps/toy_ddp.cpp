@@ -1,6 +1,7 @@
 // Data-parallel training at its smallest. Every rank runs this whole program.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <lockstep/lockstep.h>
 
 #include "apps/cli/command.h"

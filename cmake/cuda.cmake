@@ -34,7 +34,7 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 add_library(lockstep_cuda OBJECT ${cuda_dir}/blas.cpp ${cuda_dir}/gate.cpp ${cuda_dir}/runtime.cpp
-                                 ${cuda_dir}/shared_library.cpp)
+                                 ${PROJECT_SOURCE_DIR}/kernels/os/shared_library.cpp)
 lockstep_sources(lockstep_cuda ${cuda_dir}/*.cu)
 set_target_properties(lockstep_cuda PROPERTIES CUDA_STANDARD 20 UNITY_BUILD OFF)
 target_link_libraries(lockstep_cuda PRIVATE lockstep_internal)
@@ -62,7 +62,7 @@ set(nccl_folder ${CUDAToolkit_LIBRARY_DIR})
 if(LOCKSTEP_NCCL_LIBRARY)
   get_filename_component(nccl_folder ${LOCKSTEP_NCCL_LIBRARY} DIRECTORY)
 endif()
-set_source_files_properties(${cuda_dir}/shared_library.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(${PROJECT_SOURCE_DIR}/kernels/os/shared_library.cpp PROPERTIES COMPILE_DEFINITIONS
   "LOCKSTEP_CUBLAS_FOLDER=\"${CUDAToolkit_LIBRARY_DIR}\";LOCKSTEP_NCCL_FOLDER=\"${nccl_folder}\"")
 
 # As plain objects, so that a project which links the library need not enable CUDA itself.

@@ -1,7 +1,7 @@
 #include "apps/data/arrays.h"
 
 #include "apps/cli/refuse.h"
-#include "apps/table/text.h"
+#include "apps/data/table/text.h"
 #include "lockstep/tensor/npy.h"
 #include "lockstep/tensor/safetensors.h"
 

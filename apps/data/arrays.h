@@ -1,6 +1,6 @@
 #pragma once
 
-#include "apps/table/table.h"
+#include "apps/data/table/table.h"
 #include "lockstep/nn/data/idx.h"
 
 // Data that is arrays already: IDX, npy and safetensors.

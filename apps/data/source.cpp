@@ -5,8 +5,8 @@
 #include "apps/cli/refuse.h"
 #include "apps/data/arrays.h"
 #include "apps/data/synthetic.h"
-#include "apps/table/encode.h"
-#include "apps/table/text.h"
+#include "apps/data/table/encode.h"
+#include "apps/data/table/text.h"
 #include "lockstep/kernels/log.h"
 
 namespace lockstep::apps {

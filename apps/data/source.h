@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "apps/table/options.h"
+#include "apps/data/table/options.h"
 #include "lockstep/nn/data/dataset.h"
 
 // What --data and --test-data may name, for the models that map "x" to "y".

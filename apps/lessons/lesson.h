@@ -3,6 +3,7 @@
 // What the lessons share.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <lockstep/lockstep.h>
 
 #include "apps/cli/command.h"

@@ -1,6 +1,8 @@
 // Lesson 1: backward walks a recorded graph, and finishes the last layer's gradient first.
 // See docs/lessons/1-autograd.md.
 
+#include <fmt/ranges.h>
+
 #include "apps/lessons/lesson.h"
 
 using namespace lockstep;

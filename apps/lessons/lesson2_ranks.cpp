@@ -1,6 +1,8 @@
 // Lesson 2: a rank is a process, and all of them run the same program on different rows.
 // See docs/lessons/2-ranks.md.
 
+#include <fmt/ranges.h>
+
 #include "apps/lessons/lesson.h"
 
 using namespace lockstep;

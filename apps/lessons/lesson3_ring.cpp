@@ -1,6 +1,8 @@
 // Lesson 3: an all-reduce needs only send and recv, and no main process.
 // See docs/lessons/3-ring.md.
 
+#include <fmt/ranges.h>
+
 #include "apps/lessons/lesson.h"
 
 using namespace lockstep;

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "lockstep/dist/detail/call.h"
+#include "lockstep/dist/transport/call.h"
 
 // An algorithm moves nothing itself: it writes down this rank's steps, and the executor runs them
 // without ever blocking. That is how one piece of code serves every transport, blocking calls, a

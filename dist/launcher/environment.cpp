@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "lockstep/dist/detail/text.h"
+#include "lockstep/dist/os/text.h"
 #include "lockstep/kernels/gpu.h"
 
 extern char** environ;

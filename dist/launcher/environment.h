@@ -3,7 +3,7 @@
 #include <string>
 
 #include "lockstep/dist/launch.h"
-#include "lockstep/dist/launcher/children.h"
+#include "lockstep/dist/os/children.h"
 
 namespace lockstep::dist::launcher {
 

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <limits>
 
-#include "lockstep/dist/launcher/signals.h"
 #include "lockstep/dist/launcher/verdict.h"
+#include "lockstep/dist/os/signals.h"
 
 namespace lockstep::dist::launcher {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "lockstep/dist/launcher/signals.h"
+#include "lockstep/dist/os/signals.h"
 
 namespace lockstep::dist::launcher {
 namespace {

@@ -5,9 +5,9 @@
 #include <deque>
 #include <optional>
 
-#include "lockstep/dist/launcher/channel.h"
 #include "lockstep/dist/launcher/environment.h"
 #include "lockstep/dist/launcher/output.h"
+#include "lockstep/dist/os/exit_report.h"
 
 namespace lockstep::dist::launcher {
 

@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <set>
 
-#include "lockstep/dist/detail/text.h"
-#include "lockstep/dist/detail/thread.h"
+#include "lockstep/dist/os/text.h"
+#include "lockstep/dist/os/thread.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
 

@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include "lockstep/dist/detail/engine.h"
-#include "lockstep/dist/monitor/judge.h"
-#include "lockstep/dist/setup/rendezvous.h"
+#include "lockstep/dist/collectives/data_backend.h"
+#include "lockstep/dist/monitor/failure_detector.h"
+#include "lockstep/dist/rendezvous/rendezvous.h"
 #include "lockstep/dist/trace/tracing.h"
 #include "lockstep/dist/transport/mesh.h"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "lockstep/dist/detail/text.h"
-#include "lockstep/dist/detail/thread.h"
+#include "lockstep/dist/os/text.h"
+#include "lockstep/dist/os/thread.h"
 
 namespace lockstep::dist::detail {
 namespace {

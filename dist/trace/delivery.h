@@ -6,8 +6,8 @@
 #include <mutex>
 #include <thread>
 
-#include "lockstep/dist/net/gate.h"
-#include "lockstep/dist/trace/ledger.h"
+#include "lockstep/dist/trace/step_timer.h"
+#include "lockstep/dist/wire/acceptor.h"
 
 // Each traced rank has a connection of its own to rank 0, on which it reads rank 0's clock and, at
 // the end, hands in its part. No collective is used, so tracing works after the job has failed, and

@@ -3,7 +3,7 @@
 // nobody. Its time is what the transfer took, and whatever another spent beyond that was waiting.
 #include "lockstep/dist/trace/diagnosis.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

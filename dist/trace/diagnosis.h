@@ -3,7 +3,7 @@
 #include <map>
 
 #include "lockstep/dist/profiler.h"
-#include "lockstep/dist/trace/ledger.h"
+#include "lockstep/dist/trace/step_timer.h"
 
 namespace lockstep::dist::detail {
 

@@ -1,6 +1,6 @@
 #include "lockstep/dist/trace/recorder.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <iterator>

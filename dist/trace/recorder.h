@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/dist/trace/ledger.h"
+#include "lockstep/dist/trace/step_timer.h"
 
 namespace lockstep::dist::detail {
 

@@ -1,6 +1,7 @@
 #include "lockstep/dist/trace/trace_file.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 

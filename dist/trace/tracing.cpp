@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "lockstep/dist/detail/text.h"
+#include "lockstep/dist/os/text.h"
 #include "lockstep/dist/trace/trace_file.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/gpu.h"

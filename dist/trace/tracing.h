@@ -2,11 +2,11 @@
 
 #include <filesystem>
 
-#include "lockstep/dist/monitor/health.h"
-#include "lockstep/dist/setup/rendezvous.h"
+#include "lockstep/dist/rendezvous/rendezvous.h"
 #include "lockstep/dist/trace/delivery.h"
 #include "lockstep/dist/trace/recorder.h"
 #include "lockstep/dist/trace/subscription.h"
+#include "lockstep/dist/transport/group_state.h"
 
 namespace lockstep::dist::detail {
 

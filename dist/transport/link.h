@@ -3,7 +3,7 @@
 #include <memory>
 #include <span>
 
-#include "lockstep/dist/net/poller.h"
+#include "lockstep/dist/os/poller.h"
 
 namespace lockstep::dist::detail {
 

@@ -2,7 +2,7 @@
 
 #include <cerrno>
 
-#include "lockstep/dist/detail/text.h"
+#include "lockstep/dist/os/text.h"
 #include "lockstep/dist/transport/shm_link.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"

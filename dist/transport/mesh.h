@@ -2,9 +2,9 @@
 
 #include <atomic>
 
-#include "lockstep/dist/monitor/health.h"
-#include "lockstep/dist/net/gate.h"
+#include "lockstep/dist/transport/group_state.h"
 #include "lockstep/dist/transport/link.h"
+#include "lockstep/dist/wire/acceptor.h"
 
 namespace lockstep::dist::detail {
 

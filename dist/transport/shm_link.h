@@ -1,7 +1,7 @@
 #pragma once
 
+#include "lockstep/dist/os/shared_memory.h"
 #include "lockstep/dist/transport/link.h"
-#include "lockstep/dist/transport/shared_memory.h"
 
 namespace lockstep::dist::detail {
 

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "lockstep/kernels/cpu/parts.h"
-#include "lockstep/kernels/cpu/system.h"
 #include "lockstep/kernels/detail/check.h"
+#include "lockstep/kernels/os/system.h"
 
 namespace lockstep {
 namespace {

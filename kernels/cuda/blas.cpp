@@ -6,8 +6,8 @@
 #include <mutex>
 
 #include "lockstep/kernels/cuda/gate.h"
-#include "lockstep/kernels/cuda/shared_library.h"
 #include "lockstep/kernels/detail/check.h"
+#include "lockstep/kernels/os/shared_library.h"
 
 namespace lockstep::kernels::cuda {
 namespace {

@@ -7,10 +7,10 @@
 #include <mutex>
 #include <string_view>
 
-#include "lockstep/kernels/cuda/shared_library.h"
 #include "lockstep/kernels/detail/backend.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os/shared_library.h"
 
 namespace lockstep {
 namespace {

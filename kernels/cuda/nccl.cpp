@@ -13,9 +13,9 @@
 
 #include "lockstep/kernels/cuda/communicator.h"
 #include "lockstep/kernels/cuda/gate.h"
-#include "lockstep/kernels/cuda/shared_library.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os/shared_library.h"
 
 namespace lockstep::kernels::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "apps/table/encode.h"
+#include "apps/data/table/encode.h"
 #include "lockstep/nn/data/idx.h"
 #include "lockstep/nn/data/loader.h"
 #include "lockstep/tensor/npy.h"

@@ -1,9 +1,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "apps/table/encode.h"
-#include "apps/table/text.h"
-#include "apps/table/values.h"
+#include "apps/data/table/encode.h"
+#include "apps/data/table/text.h"
+#include "apps/data/table/values.h"
 #include "tests/support/expect.h"
 
 namespace lockstep::test {

@@ -6,9 +6,9 @@
 
 #include "lockstep/dist/collectives/algorithms.h"
 #include "lockstep/dist/collectives/executor.h"
-#include "lockstep/dist/detail/text.h"
-#include "lockstep/dist/monitor/judge.h"
-#include "lockstep/dist/setup/rendezvous.h"
+#include "lockstep/dist/monitor/failure_detector.h"
+#include "lockstep/dist/os/text.h"
+#include "lockstep/dist/rendezvous/rendezvous.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "tests/support/expect.h"
 

@@ -3,7 +3,7 @@
 #include <list>
 #include <thread>
 
-#include "lockstep/dist/net/gate.h"
+#include "lockstep/dist/wire/acceptor.h"
 #include "tests/dist/jobs.h"
 
 namespace lockstep::test {

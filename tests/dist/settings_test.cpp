@@ -1,11 +1,11 @@
 // What a process concludes from its environment and from a caller's arguments, with no other rank.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <sstream>
 
-#include "lockstep/dist/detail/text.h"
+#include "lockstep/dist/os/text.h"
 #include "lockstep/dist/process_group.h"
-#include "lockstep/dist/setup/venue.h"
+#include "lockstep/dist/rendezvous/init_method.h"
 #include "tests/dist/jobs.h"
 
 namespace lockstep::test {

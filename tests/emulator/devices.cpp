@@ -9,8 +9,8 @@
 #include <map>
 #include <vector>
 
-#include "lockstep/kernels/cuda/shared_library.h"
 #include "lockstep/kernels/detail/check.h"
+#include "lockstep/kernels/os/shared_library.h"
 #include "tests/emulator/emulator.h"
 
 namespace emulator {

@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "apps/gpt/folder.h"
-#include "apps/gpt/sampling.h"
-#include "apps/gpt/weights.h"
+#include "apps/models/gpt/folder.h"
+#include "apps/models/gpt/sampling.h"
+#include "apps/models/gpt/weights.h"
 #include "tests/gpt/fixture.h"
 
 namespace lockstep::apps {

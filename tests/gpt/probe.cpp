@@ -2,8 +2,8 @@
 
 #include <cstdio>
 
-#include "apps/gpt/folder.h"
-#include "apps/gpt/weights.h"
+#include "apps/models/gpt/folder.h"
+#include "apps/models/gpt/weights.h"
 #include "lockstep/tensor/npy.h"
 
 int main(int argc, char** argv) {

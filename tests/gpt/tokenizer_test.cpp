@@ -1,9 +1,9 @@
 #include <thread>
 
-#include "apps/gpt/folder.h"
-#include "apps/gpt/mapped_tokens.h"
-#include "apps/gpt/text_data.h"
-#include "apps/gpt/words.h"
+#include "apps/data/text/mapped_tokens.h"
+#include "apps/data/text/text_data.h"
+#include "apps/data/text/words.h"
+#include "apps/models/gpt/folder.h"
 #include "lockstep/tensor/npy.h"
 #include "tests/gpt/fixture.h"
 

@@ -86,7 +86,7 @@ done
 
 left=$((budget - SECONDS))
 check "benchmark beside PyTorch" $left "${PYTHON:-python3}" \
-  "$LOCKSTEP_TEST_SOURCE/apps/bench/peers/compare_gpu.py" "$lockstep" --budget $((left - 10)) \
+  "$LOCKSTEP_TEST_SOURCE/tests/peers/compare_gpu.py" "$lockstep" --budget $((left - 10)) \
   ${bench_flags[@]+"${bench_flags[@]}"}
 
 echo

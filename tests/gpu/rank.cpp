@@ -1,5 +1,6 @@
 // One rank of the GPU tests: gpu_rank SCENARIO FOLDER [WORD...]. It never selects a device.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <lockstep/lockstep.h>
 
 #ifdef __linux__

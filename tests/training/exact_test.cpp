@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "lockstep/dist/training/sum_tree.h"
+#include "lockstep/dist/trainer/sum_tree.h"
 #include "tests/training/harness.h"
 
 namespace lockstep::test {

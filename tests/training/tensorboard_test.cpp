@@ -1,4 +1,4 @@
-#include "apps/train/tensorboard.h"
+#include "apps/commands/train/tensorboard.h"
 
 #include <cstring>
 #include <set>

@@ -1,0 +1,13 @@
+# cmake -DOUTPUT=FILE -P embed.cmake: puts page/ together, as the constants that page.h declares.
+set(folder ${CMAKE_CURRENT_LIST_DIR}/page)
+file(READ ${folder}/page.html page)
+foreach(name page.css common.js loss.js ranks.js timeline.js replay.js reduction.js main.js)
+  file(READ ${folder}/${name} contents)
+  string(REPLACE "/* ${name} */" "${contents}" page "${page}")
+endforeach()
+string(REPLACE "/* data */" ")page\";\nconst std::string_view kPageAfterData = R\"page(" page "${page}")
+file(WRITE ${OUTPUT} "#include \"apps/commands/explain/page.h\"
+namespace lockstep::apps::explain {
+const std::string_view kPageBeforeData = R\"page(${page})page\";
+}
+")

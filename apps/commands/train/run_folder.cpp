@@ -1,0 +1,157 @@
+#include "apps/commands/train/run_folder.h"
+
+#include <fmt/compile.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstring>
+#include <fstream>
+#include <thread>
+
+#include "apps/cli/refuse.h"
+#include "apps/data/table/text.h"
+
+namespace lockstep::apps {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr const char* kWeightFiles[] = {"model.safetensors", "schema.json", "config.json",
+                                        "tokenizer.json", "tokenizer_config.json"};
+
+// Empty metrics are what a start that was refused leaves behind.
+const char* file_of_a_run(const fs::path& folder) {
+  for (const char* name : {RunFolder::kCheckpoint, kWeightFiles[0], kMetricsFile}) {
+    std::error_code absent;
+    if (fs::file_size(folder / name, absent) > 0 && !absent) return name;
+  }
+  return nullptr;
+}
+
+// The ranks of a run that was just killed may take a moment to go. A file system that has no locks
+// gives no protection.
+bool lock_out_other_runs(FILE* file) {
+  for (int attempt = 0; attempt < 40; ++attempt) {
+    if (flock(fileno(file), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
+    std::this_thread::sleep_for(50ms);
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string describe(const Score& score) {
+  return fmt::format("test loss {:.4f}{} on {}", score.loss,
+                     score.accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *score.accuracy) : "",
+                     table::counted(score.samples, "sample"));
+}
+
+std::string json_number(double value) {
+  const auto single = static_cast<float>(value);
+  return std::isfinite(single) ? fmt::format(FMT_COMPILE("{}"), single) : "null";
+}
+
+std::string json_fields(const Score& score) {
+  std::string fields = ", \"test_loss\": " + json_number(score.loss);
+  if (score.accuracy) fields += ", \"test_accuracy\": " + json_number(*score.accuracy);
+  return fields;
+}
+
+bool RunFolder::holds_run(const fs::path& path) { return file_of_a_run(path) != nullptr; }
+
+void RunFolder::require_unused(const fs::path& path) {
+  if (const char* name = file_of_a_run(path)) {
+    refuse(
+        "{} already holds a run ({}). Add --resume to continue it or --overwrite to replace it, "
+        "or choose another --out",
+        path.string(), name);
+  }
+  for (const char* name : kWeightFiles) {
+    std::error_code absent;
+    if (!fs::exists(path / name, absent)) continue;
+    refuse("{} has a {}, which a run would replace or take for its own. Choose another --out",
+           path.string(), name);
+  }
+}
+
+RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(nullptr, std::fclose) {
+  std::error_code error;
+  fs::create_directories(path_, error);
+  if (error) refuse("--out: cannot make the folder {}: {}", path_.string(), error.message());
+  metrics_.reset(std::fopen((path_ / kMetricsFile).c_str(), "a"));
+  if (!metrics_) refuse("--out: cannot write in {}: {}", path_.string(), std::strerror(errno));
+  if (!lock_out_other_runs(metrics_.get())) {
+    refuse("another run is writing to {}. Stop it, or choose another --out", path_.string());
+  }
+}
+
+void RunFolder::clear(const fs::path& init) const {
+  if (!holds_run(path_)) return;
+  std::error_code absent;
+  if (fs::equivalent(init, path_ / kCheckpoint, absent))
+    refuse("--overwrite would delete {}, which --init starts from. Choose another --out",
+           init.string());
+  for (const char* name : {kCheckpoint, "trace.json", "report.html"}) fs::remove(path_ / name);
+  TensorBoardWriter::remove_files(path_);
+  if (fs::equivalent(init, path_, absent) || fs::equivalent(init, path_ / kWeightFiles[0], absent))
+    return;
+  for (const char* name : kWeightFiles) fs::remove(path_ / name);
+}
+
+std::optional<double> RunFolder::continue_after(int64_t step) {
+  std::optional<double> last_loss;
+  off_t kept = 0;
+  std::ifstream old(path_ / kMetricsFile);
+  for (std::string line; std::getline(old, line) && !old.eof();) {
+    long long number = 0;
+    double loss = 0;
+    const int fields = std::sscanf(line.c_str(), "{\"step\": %lld, \"loss\": %lf", &number, &loss);
+    if (fields < 1 || number > step) break;
+    last_loss = fields == 2 ? loss : NAN;
+    kept += static_cast<off_t>(line.size()) + 1;
+  }
+  if (ftruncate(fileno(metrics_.get()), kept) != 0) refuse_write();
+  events_.emplace(path_, step + 1);
+  return last_loss;
+}
+
+void RunFolder::log(const dist::StepReport& report, const std::optional<Score>& score) {
+  line_.clear();
+  fmt::format_to(std::back_inserter(line_), FMT_COMPILE("{{\"step\": {}, \"loss\": {}, \"lr\": {}"),
+                 report.step, json_number(report.loss), json_number(report.lr));
+  events_->add_scalar("loss", report.step, report.loss);
+  events_->add_scalar("lr", report.step, report.lr);
+  if (report.grad_norm != 0) {
+    line_ += ", \"grad_norm\": " + json_number(report.grad_norm);
+    events_->add_scalar("grad_norm", report.step, report.grad_norm);
+  }
+  if (!report.updated) line_ += ", \"dropped\": true";
+  if (score) {
+    line_ += json_fields(*score);
+    events_->add_scalar("test_loss", report.step, score->loss);
+    if (score->accuracy) events_->add_scalar("test_accuracy", report.step, *score->accuracy);
+  }
+  line_ += "}\n";
+  if (std::fwrite(line_.data(), 1, line_.size(), metrics_.get()) != line_.size()) refuse_write();
+  if (std::chrono::steady_clock::now() - flushed_ > 250ms) flush();
+}
+
+void RunFolder::flush() {
+  if (std::fflush(metrics_.get()) != 0) refuse_write();
+  events_->flush();
+  flushed_ = std::chrono::steady_clock::now();
+}
+
+void RunFolder::sync() {
+  flush();
+  if (fsync(fileno(metrics_.get())) != 0 && errno != EINVAL) refuse_write();
+}
+
+void RunFolder::refuse_write() const {
+  refuse<Error>("cannot write {}: {}", (path_ / kMetricsFile).string(), std::strerror(errno));
+}
+
+}  // namespace lockstep::apps

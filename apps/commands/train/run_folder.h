@@ -1,0 +1,63 @@
+#pragma once
+
+#include <chrono>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "apps/commands/train/tensorboard.h"
+#include "lockstep/dist/trainer.h"
+
+namespace lockstep::apps {
+
+// How a model did on the held-out data.
+struct Score {
+  int64_t samples = 0;
+  double loss = 0;
+  std::optional<double> accuracy;  // Where there are classes.
+};
+
+// "test loss 0.4012, accuracy 85.31% on 10000 samples"
+std::string describe(const Score& score);
+// The shortest text that reads back as the same f32, or null if it is not finite.
+std::string json_number(double value);
+// `, "test_loss": ..., "test_accuracy": ...`
+std::string json_fields(const Score& score);
+
+// The folder that --out names. Only rank 0 has one.
+class RunFolder {
+ public:
+  static constexpr const char* kCheckpoint = "checkpoint.safetensors";
+
+  static bool holds_run(const std::filesystem::path& path);
+  // Throws InputError if it does.
+  static void require_unused(const std::filesystem::path& path);
+
+  // Creates the folder, and keeps other runs out of it. Nothing in it changes yet.
+  explicit RunFolder(std::filesystem::path path);
+
+  // Removes an earlier run's files, but for the weights if `init` is among them. Refuses if
+  // `init` is the checkpoint.
+  void clear(const std::filesystem::path& init) const;
+  // Drops the metrics of later steps, which a killed run took after its last checkpoint. Returns
+  // the last loss that remains.
+  std::optional<double> continue_after(int64_t step);
+
+  void log(const dist::StepReport& report, const std::optional<Score>& score);
+  void flush();
+  // Onto the disk, so that no checkpoint is ever ahead of the metrics.
+  void sync();
+
+ private:
+  [[noreturn]] void refuse_write() const;
+
+  std::filesystem::path path_;
+  std::unique_ptr<FILE, int (*)(FILE*)> metrics_;
+  std::optional<TensorBoardWriter> events_;
+  std::string line_;
+  std::chrono::steady_clock::time_point flushed_;
+};
+
+}  // namespace lockstep::apps

@@ -1,0 +1,72 @@
+#include "apps/commands/train/setup.h"
+
+#include <algorithm>
+
+#include "apps/cli/refuse.h"
+
+namespace lockstep::apps {
+
+void add_step_flags(cli::Command& command, StepFlags& flags) {
+  TaskOptions& task = flags.task;
+  command.flag("model", task.model, "The built-in model")
+      .one_of({"toy", "mlp", "cnn", "gpt"})
+      .required();
+  command.flag("--width", task.width, "Of the hidden layers").at_least(1);
+  command.flag("--layers", task.layers, "mlp: hidden layers; gpt: blocks").at_least(1);
+  command.flag("--channels", task.channels, "cnn: of the first convolution").at_least(1);
+  command.flag("--heads", task.heads, "gpt: attention heads").at_least(1);
+  command.flag("--context", task.context, "gpt: tokens in a row").at_least(1);
+  command.flag("--dropout", task.dropout, "The share of activations to drop")
+      .at_least(0)
+      .at_most(1);
+  command.flag("--seed", task.seed, "For the weights, the data's order and dropout");
+
+  command.flag("--micro-batch", flags.micro_batch, "The most rows in one forward pass").at_least(1);
+  command.flag("--exact", flags.exact, "The same bits at any number of ranks");
+  command
+      .flag("--optimizer", flags.optimizer, "Default: sgd for toy and mlp, adamw for cnn and gpt")
+      .one_of({"sgd", "adam", "adamw"});
+  command.flag("--lr", flags.lr, "The learning rate").at_least(0);
+  command.flag("--momentum", flags.momentum, "For sgd").at_least(0);
+  command.flag("--weight-decay", flags.weight_decay, "Default: 0.01 for adamw, else 0").at_least(0);
+  command.flag("--clip", flags.clip, "The most that the gradient's norm may be; 0 for no limit")
+      .at_least(0);
+  command.flag("--precision", flags.precision, "Of the operands of matrix products")
+      .one_of({"f32", "bf16"});
+  command.flag("--cuda-graph", flags.cuda_graph, "Record a step on the GPU, and replay it");
+}
+
+std::unique_ptr<nn::Optimizer> make_optimizer(const StepFlags& flags, Task& task) {
+  const std::vector<Tensor> parameters = task.model().parameters();
+  const std::string rule = flags.optimizer.empty() ? task.recipe.optimizer : flags.optimizer;
+  // A rate that suits SGD does not suit Adam, nor the reverse. PyTorch's default then stands in.
+  const bool recipe_applies = (rule == "sgd") == (task.recipe.optimizer == "sgd");
+  const double lr = flags.lr.value_or(recipe_applies ? task.recipe.lr : 1e-3);
+  const double decay =
+      flags.weight_decay.value_or(rule == "adamw" ? nn::AdamWOptions().weight_decay : 0);
+  if (rule == "sgd") {
+    return std::make_unique<nn::SGD>(
+        parameters, nn::SGDOptions{.lr = lr,
+                                   .momentum = flags.momentum.value_or(task.recipe.momentum),
+                                   .weight_decay = decay});
+  }
+  if (flags.momentum.value_or(0) != 0)
+    refuse("--momentum is for sgd, but the optimizer is {}", rule);
+  if (rule == "adam") {
+    return std::make_unique<nn::Adam>(parameters, nn::AdamOptions{.lr = lr, .weight_decay = decay});
+  }
+  return std::make_unique<nn::AdamW>(parameters, nn::AdamWOptions{.lr = lr, .weight_decay = decay});
+}
+
+dist::TrainerOptions make_trainer_options(const StepFlags& flags, const Task& task, int64_t batch) {
+  const int64_t exact_default = std::min((batch + 7) / 8, task.recipe.exact_micro_batch);
+  return {.micro_batch = flags.micro_batch.value_or(flags.exact ? exact_default : 0),
+          .exact = flags.exact,
+          .clip = flags.clip,
+          .seed = flags.task.seed,
+          .precision = flags.precision == "bf16" ? DType::bf16 : DType::f32,
+          .cuda_graph = flags.cuda_graph,
+          .definition = {{"model", task.description}}};
+}
+
+}  // namespace lockstep::apps

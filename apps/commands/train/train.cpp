@@ -1,0 +1,299 @@
+// `lockstep train`: a Task and a Trainer, with rank 0 keeping the folder and telling the user.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "apps/cli/refuse.h"
+#include "apps/commands/commands.h"
+#include "apps/commands/table_flags.h"
+#include "apps/commands/train/progress.h"
+#include "apps/commands/train/run_folder.h"
+#include "apps/commands/train/setup.h"
+#include "apps/data/table/text.h"
+#include "lockstep/dist/launch.h"
+#include "lockstep/dist/profiler.h"
+#include "lockstep/kernels/gpu.h"
+#include "lockstep/kernels/log.h"
+
+namespace lockstep::apps {
+namespace {
+
+using table::counted;
+
+struct TrainFlags : StepFlags {
+  std::filesystem::path out;
+  std::optional<int64_t> batch, epochs, steps, eval_every;
+  std::string schedule = "constant";
+  int64_t warmup = 0, checkpoint_every = 0;
+  bool no_shuffle = false, resume = false, overwrite = false, json = false;
+};
+
+class TrainingRun {
+ public:
+  explicit TrainingRun(const TrainFlags& flags);
+  // Returns the exit code.
+  int finish();
+
+ private:
+  dist::TrainerOptions trainer_options();
+  void start();
+  void introduce() const;
+  bool train();
+  void evaluate();
+  void record(const dist::StepReport& report);
+  void log_held_step(const std::optional<Score>& score);
+  void print_result() const;
+  bool evaluates_at(int64_t step) const {
+    return test_loader_ && (step % eval_every_ == 0 || step == total_steps_);
+  }
+
+  const TrainFlags& flags_;
+  const dist::ProcessGroup group_ = dist::init_process_group();
+  const std::unique_ptr<Task> task_ = make_task(flags_.task);
+  const std::unique_ptr<nn::Optimizer> optimizer_ = make_optimizer(flags_, *task_);
+  const int64_t batch_ = flags_.batch.value_or(task_->recipe.batch);
+  nn::DataLoader loader_{
+      task_->train_set,
+      {.batch_size = batch_, .shuffle = !flags_.no_shuffle, .seed = flags_.task.seed}};
+  std::optional<nn::DataLoader> test_loader_;
+  int64_t total_steps_ = 0, eval_every_ = 0;
+  std::optional<dist::Trainer> trainer_;
+
+  std::optional<RunFolder> folder_;  // These two on rank 0.
+  std::optional<ProgressBar> progress_;
+  std::optional<dist::StepReport> held_step_;  // Its line of metrics waits for the evaluation.
+  double last_loss_ = NAN;
+  std::optional<Score> score_;
+};
+
+TrainingRun::TrainingRun(const TrainFlags& flags) : flags_(flags) {
+  const int64_t epoch = loader_.batches_per_epoch();
+  const int64_t epochs = flags.epochs.value_or(flags.steps ? INT64_MAX : 1);
+  total_steps_ =
+      std::min(std::min(epochs, INT64_MAX / epoch / 2) * epoch, flags.steps.value_or(INT64_MAX));
+  // By default after each epoch, or after as many as make at most twenty evaluations.
+  eval_every_ = flags.eval_every.value_or(epoch * ((total_steps_ - 1) / epoch / 20 + 1));
+
+  if (task_->test_set) {
+    test_loader_.emplace(task_->test_set,
+                         nn::LoaderOptions{.batch_size = batch_, .shuffle = false});
+  } else if (flags.eval_every) {
+    refuse("--eval-every needs held-out data, and {} has none. Add --test-data", flags.task.data);
+  }
+  trainer_.emplace(
+      task_->model(), *optimizer_, loader_, group_,
+      [this](const nn::Batch& batch) { return task_->loss(batch); }, trainer_options());
+  start();
+}
+
+dist::TrainerOptions TrainingRun::trainer_options() {
+  dist::TrainerOptions options = make_trainer_options(flags_, *task_, batch_);
+  std::string schedule = "constant";
+  if (flags_.schedule == "cosine") {
+    options.schedule = nn::cosine_schedule(total_steps_, flags_.warmup);
+    schedule = fmt::format("cosine over {} steps", total_steps_);
+  } else if (flags_.warmup > 0) {
+    options.schedule = nn::warmup_schedule(flags_.warmup);
+  }
+  if (flags_.warmup > 0) schedule += fmt::format(" with a warm-up of {}", flags_.warmup);
+  options.definition["schedule"] = schedule;
+  options.checkpoint = flags_.out / RunFolder::kCheckpoint;
+  options.stop_on_signals = true;
+  options.on_step = [this](const dist::StepReport& report) { record(report); };
+  options.before_save = [this] {
+    log_held_step({});
+    if (folder_) folder_->sync();
+  };
+
+  const int64_t pieces = options.exact ? (batch_ - 1) / options.micro_batch + 1 : batch_;
+  if (group_.rank() == 0 && pieces < group_.world_size()) {
+    log_notice(fmt::format("{} of the {} ranks will idle, since a batch has only {}",
+                           group_.world_size() - pieces, group_.world_size(),
+                           options.exact && options.micro_batch > 1 && batch_ > 1
+                               ? fmt::format("{} micro-batch{}. Try a smaller --micro-batch",
+                                             pieces, pieces == 1 ? "" : "es")
+                               : counted(pieces, "row")));
+  }
+  return options;
+}
+
+// The folder changes only once everything else is known to be in order.
+void TrainingRun::start() {
+  if (group_.rank() == 0) {
+    folder_.emplace(flags_.out);
+    if (!flags_.resume && !flags_.overwrite) RunFolder::require_unused(flags_.out);
+  }
+  const bool resumed = flags_.resume && trainer_->resume();
+  if (trainer_->steps() > total_steps_) {
+    refuse(
+        "the run in {} has already taken {} steps, more than the {} asked for. --steps and "
+        "--epochs "
+        "give the length of the whole run",
+        flags_.out.string(), trainer_->steps(), total_steps_);
+  }
+  if (!folder_) return;
+  if (flags_.overwrite) folder_->clear(flags_.task.init);
+  if (flags_.resume && !resumed && RunFolder::holds_run(flags_.out))
+    log_notice(fmt::format("{} has no checkpoint, so the run starts anew", flags_.out.string()));
+  last_loss_ = folder_->continue_after(trainer_->steps()).value_or(NAN);
+  introduce();
+  if (resumed) log_notice(fmt::format("Resuming after step {}", trainer_->steps()));
+  progress_.emplace(trainer_->steps(), total_steps_, loader_.batches_per_epoch());
+}
+
+void TrainingRun::introduce() const {
+  int64_t parameters = 0;
+  for (const Tensor& parameter : task_->model().parameters()) parameters += parameter.numel();
+  log_notice(fmt::format("Training {} with {} parameters on {}", task_->description, parameters,
+                         counted(task_->train_set->size(), "row")));
+  log_notice(fmt::format("{} of {} on {} ({}, {}){}", counted(total_steps_, "step"),
+                         counted(batch_, "row"), counted(group_.world_size(), "rank"),
+                         to_string(group_.device()), to_string(group_.info().backend),
+                         flags_.exact ? ", in exact mode" : ""));
+  // Where there is a driver, rank setup has said so already.
+  if (!group_.info().settings.device && gpu::survey().built_with_cuda &&
+      gpu::survey().driver_version.empty()) {
+    log_notice("On the CPU, as " + group_.info().device_reason);
+  }
+}
+
+// Evaluates before it saves, so that a checkpoint never precedes its step's line of metrics.
+bool TrainingRun::train() {
+  if (trainer_->steps() == total_steps_ && test_loader_) evaluate();
+  while (trainer_->steps() < total_steps_) {
+    const int64_t done = trainer_->steps();
+    const auto steps_to = [done](int64_t every) {
+      return every > 0 ? every - done % every : INT64_MAX;
+    };
+    const int64_t ahead =
+        std::min({total_steps_ - done, steps_to(eval_every_), steps_to(flags_.checkpoint_every)});
+    if (!trainer_->train(done + ahead)) return false;
+    if (evaluates_at(done + ahead)) evaluate();
+    if (ahead == steps_to(flags_.checkpoint_every) || done + ahead == total_steps_)
+      trainer_->save();
+  }
+  return true;
+}
+
+void TrainingRun::evaluate() {
+  if (folder_) folder_->flush();
+  dist::Totals totals = trainer_->evaluate(*test_loader_, [this](const nn::Batch& batch) {
+    dist::Totals sums = task_->measure(batch);
+    sums["samples"] = static_cast<double>(batch.rows);
+    return sums;
+  });
+  score_ = {static_cast<int64_t>(totals["samples"]), totals["loss"] / totals["weight"], {}};
+  if (totals.contains("correct")) score_->accuracy = totals["correct"] / totals["weight"];
+  log_held_step(score_);
+  if (folder_ && trainer_->steps() < total_steps_) {
+    log_notice(fmt::format("step {}: {}", trainer_->steps(), describe(*score_)));
+  }
+}
+
+void TrainingRun::record(const dist::StepReport& report) {
+  last_loss_ = report.loss;
+  if (!folder_) return;
+  progress_->update(report.step, report.loss);
+  held_step_ = report;
+  if (!evaluates_at(report.step)) log_held_step({});
+}
+
+void TrainingRun::log_held_step(const std::optional<Score>& score) {
+  if (held_step_) folder_->log(*held_step_, score);
+  held_step_.reset();
+}
+
+int TrainingRun::finish() {
+  const dist::Profiler profiler(group_);
+  const bool completed = train();
+  progress_.reset();
+  if (folder_) task_->save(flags_.out);
+  const dist::Profile profile = profiler.gather();
+  if (folder_ && profile.steps > 0) log_notice(to_string(profile));
+  if (folder_ && completed) print_result();
+  if (folder_ && !completed) {
+    log_notice(fmt::format("Stopped after step {} of {}, and saved. Add --resume to go on",
+                           trainer_->steps(), total_steps_));
+  }
+  group_.barrier();  // A launcher may take the first rank's exit for the end of the job.
+  return completed ? 0 : 128 + trainer_->stop_signal();
+}
+
+void TrainingRun::print_result() const {
+  if (!flags_.json) {
+    fmt::print("{}; last loss {:.4f}{}\nSaved in {}\n", counted(total_steps_, "step"), last_loss_,
+               score_ ? "; " + describe(*score_) : "", flags_.out.string());
+    return;
+  }
+  fmt::print(
+      R"({{"steps": {}, "loss": {}, "ranks": {}, "backend": "{}", "device": "{}"{}}})"
+      "\n",
+      total_steps_, json_number(last_loss_), group_.world_size(), to_string(group_.info().backend),
+      to_string(group_.device()),
+      score_ ? fmt::format(", \"test_samples\": {}{}", score_->samples, json_fields(*score_)) : "");
+}
+
+// torchrun sets the same variable as `lockstep run`.
+bool launcher_may_restart() {
+  const char* restarts = std::getenv("TORCHELASTIC_MAX_RESTARTS");
+  return restarts != nullptr && std::strtol(restarts, nullptr, 10) > 0;
+}
+
+}  // namespace
+
+void add_train(cli::Command& parent) {
+  cli::Command& command = parent.subcommand("train", "Train a built-in model");
+  auto& flags = command.state<TrainFlags>();
+  command
+      .flag("--data", flags.task.data,
+            "An IDX folder, safetensors, npy, a table, text, or 'synthetic'")
+      .value_name("PATH")
+      .required();
+  command.flag("--out", flags.out, "Where the weights, metrics and checkpoint go")
+      .value_name("DIR")
+      .required();
+  command.flag("--test-data", flags.task.test_data, "Held-out data").value_name("PATH");
+  command.flag("--target", flags.task.target, "The column of a table to predict")
+      .value_name("NAME");
+  table::add_flags(command, flags.task.table);
+  command.flag("--init", flags.task.init,
+               "Starting weights: a safetensors file, a checkpoint or a folder");
+  command.flag("--batch", flags.batch, "Rows per step, over all ranks")
+      .at_least(1)
+      .at_most(1 << 24);
+  command.flag("--epochs", flags.epochs, "The length of the whole run; default 1").at_least(1);
+  command.flag("--steps", flags.steps, "The same in steps; with --epochs, the shorter wins")
+      .at_least(1);
+  command.flag("--eval-every", flags.eval_every, "Steps between evaluations").at_least(1);
+  command.flag("--no-shuffle", flags.no_shuffle, "Take the rows in the order of the file");
+  add_step_flags(command, flags);
+  command.flag("--schedule", flags.schedule, "Of the learning rate").one_of({"constant", "cosine"});
+  command.flag("--warmup", flags.warmup, "Steps over which the rate rises").at_least(0);
+  command
+      .flag("--checkpoint-every", flags.checkpoint_every,
+            "Steps between checkpoints; 0: at the end only")
+      .at_least(0);
+  command.flag("--resume", flags.resume, "Continue from DIR's checkpoint, or start if it has none");
+  command.flag("--overwrite", flags.overwrite, "Replace the run that DIR holds");
+  command.flag("--json", flags.json, "Print the result as one JSON object");
+  command.runs_on_ranks();
+
+  command.check([&flags] {
+    if (flags.out.empty()) refuse("--out must name a folder");
+    if (flags.resume && flags.overwrite)
+      refuse("--resume keeps the run in DIR and --overwrite replaces it: choose one");
+    if (flags.overwrite && flags.checkpoint_every > 0 && launcher_may_restart()) {
+      refuse(
+          "with --max-restarts, --overwrite would delete the checkpoint at each restart. Remove "
+          "the "
+          "old run yourself, and give --resume");
+    }
+    // Under a launcher it is for rank 0 to look: the others may not even see the folder.
+    if (!flags.resume && !flags.overwrite && !dist::under_launcher())
+      RunFolder::require_unused(flags.out);
+  });
+  command.action([&flags] { return TrainingRun(flags).finish(); });
+}
+
+}  // namespace lockstep::apps

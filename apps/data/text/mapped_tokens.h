@@ -1,0 +1,12 @@
+#pragma once
+
+#include "apps/data/text/tokenizer.h"
+#include "lockstep/tensor/stored_array.h"
+
+namespace lockstep::apps {
+
+// The tokens of a text, mapped from a temporary file that is already unlinked. Ranks that ask
+// at the same time share one such file, and the work of writing it.
+StoredArray mapped_tokens(std::string_view text, const Tokenizer& tokenizer);
+
+}  // namespace lockstep::apps

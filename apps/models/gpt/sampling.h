@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+
+#include "apps/models/gpt/model.h"
+
+namespace lockstep::apps {
+
+// Reads a text a few tokens at a time. When the model's context is full, it starts again from the
+// last three quarters of it: positions are absolute, so the cache cannot slide.
+class GptReader {
+ public:
+  explicit GptReader(Gpt& model) : model_(model), cache_(model.config.context) {}
+  // The logits of the token after all that has been read.
+  std::vector<float> read(std::span<const int32_t> tokens);
+
+ private:
+  Gpt& model_;
+  KeyValueCache cache_;
+  std::vector<int32_t> seen_;
+};
+
+// Draws from softmax(logits / temperature) over the `top_k` largest logits, or over all if it is 0.
+// A temperature of 0 takes the largest.
+int32_t draw_token(std::span<const float> logits, double temperature, int64_t top_k,
+                   Generator& random);
+
+}  // namespace lockstep::apps

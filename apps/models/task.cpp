@@ -1,0 +1,167 @@
+#include "apps/models/task.h"
+
+#include "apps/cli/refuse.h"
+#include "apps/data/source.h"
+#include "apps/models/models.h"
+#include "lockstep/autograd/ops.h"
+#include "lockstep/dist/settings.h"
+#include "lockstep/tensor/safetensors.h"
+
+namespace lockstep::apps {
+namespace {
+
+// On a table's standardized columns, the squared error oscillates at the mlp's usual rate.
+constexpr double kMlpRegressionRate = 0.01;
+
+struct BuiltInModel {
+  int64_t width = 0, layers = 0, channels = 0;
+  Recipe recipe;
+  Problem synthetic;
+};
+
+BuiltInModel built_in_model(const std::string& name) {
+  const Problem images{.input = {1, 28, 28}, .outputs = 10, .classifies = true};
+  if (name == "toy") {
+    return {.width = 10,
+            .layers = 1,
+            .recipe = {.batch = 40,
+                       .bench_rows = 20,
+                       .exact_micro_batch = 256,
+                       .optimizer = "sgd",
+                       .lr = 0.001},
+            .synthetic = {.input = {10}, .outputs = 5}};
+  }
+  if (name == "mlp") {
+    return {.width = 512,
+            .layers = 2,
+            .recipe = {.batch = 128,
+                       .bench_rows = 64,
+                       .exact_micro_batch = 256,
+                       .optimizer = "sgd",
+                       .lr = 0.05,
+                       .momentum = 0.9},
+            .synthetic = images};
+  }
+  return {.width = 128,
+          .layers = 1,
+          .channels = 32,
+          .recipe = {.batch = 128,
+                     .bench_rows = 64,
+                     .exact_micro_batch = 64,
+                     .optimizer = "adamw",
+                     .lr = 0.001},
+          .synthetic = images};
+}
+
+void refuse_foreign_flags(const TaskOptions& options) {
+  const auto refuse_if = [&](bool misplaced, const char* flag, const char* owners) {
+    if (misplaced) refuse("{} is for {}, not {}", flag, owners, options.model);
+  };
+  refuse_if(options.heads.has_value(), "--heads", "gpt");
+  refuse_if(options.context.has_value(), "--context", "gpt");
+  refuse_if(options.layers && options.model != "mlp", "--layers", "mlp and gpt");
+  refuse_if(options.channels && options.model != "cnn", "--channels", "cnn");
+}
+
+void start_from(nn::Module& model, std::filesystem::path path) {
+  if (std::filesystem::is_directory(path)) path /= "model.safetensors";
+  const std::optional<NamedTensors> saved = weights_in_checkpoint(path);
+  load_starting_weights(model, saved ? *saved : load_safetensors(path).tensors, path);
+}
+
+// Learns "y" from "x": classes by cross-entropy, numbers by the mean squared error.
+class SupervisedTask : public Task {
+ public:
+  explicit SupervisedTask(const TaskOptions& options) {
+    const BuiltInModel defaults = built_in_model(options.model);
+    source_ = load_source({.data = options.data,
+                           .test_data = options.test_data,
+                           .target = options.target,
+                           .seed = options.seed,
+                           .synthetic = defaults.synthetic,
+                           .quiet = dist::read_settings().rank != 0,
+                           .table = options.table,
+                           .init = options.init});
+    spec_ = {.name = options.model,
+             .input = source_.input,
+             .outputs = source_.outputs,
+             .classifies = source_.classifies,
+             .width = options.width.value_or(defaults.width),
+             .layers = options.layers.value_or(defaults.layers),
+             .channels = options.channels.value_or(defaults.channels),
+             .dropout = options.dropout};
+    model_ = make_model(spec_);
+    if (!options.init.empty()) start_from(*model_, options.init);
+    recipe = defaults.recipe;
+    if (spec_.name == "mlp" && !spec_.classifies && !source_.schema.empty())
+      recipe.lr = kMlpRegressionRate;
+    train_set = source_.train;
+    test_set = source_.test;
+    description = describe(spec_);
+  }
+
+  nn::Module& model() override { return *model_; }
+
+  dist::Loss loss(const nn::Batch& batch) override {
+    return {mean_loss((*model_)(batch["x"]), batch["y"]), batch.rows};
+  }
+
+  dist::Totals measure(const nn::Batch& batch) override {
+    const Tensor outputs = (*model_)(batch["x"]);
+    const auto rows = static_cast<double>(batch.rows);
+    dist::Totals totals{{"weight", rows},
+                        {"loss", rows * mean_loss(outputs, batch["y"]).item<double>()}};
+    if (spec_.classifies)
+      totals["correct"] = sum(eq(argmax(outputs, 1), batch["y"])).item<double>();
+    return totals;
+  }
+
+  void save(const std::filesystem::path& folder) override {
+    source_.save(folder);
+    save_model(folder, spec_, *model_);
+  }
+
+ private:
+  Tensor mean_loss(const Tensor& outputs, const Tensor& y) const {
+    return spec_.classifies ? cross_entropy(outputs, y) : mse_loss(outputs, y);
+  }
+
+  Source source_;
+  ModelSpec spec_;
+  std::unique_ptr<nn::Layer> model_;
+};
+
+}  // namespace
+
+std::optional<NamedTensors> weights_in_checkpoint(const std::filesystem::path& path) {
+  constexpr std::string_view kPrefix = "model.";
+  std::error_code absent;
+  if (!std::filesystem::is_regular_file(path, absent)) return std::nullopt;
+  const Safetensors file = load_safetensors(path);
+  if (!file.metadata.contains("checkpoint_version")) return std::nullopt;
+  NamedTensors weights;
+  for (const auto& [name, value] : file.tensors) {
+    if (name.starts_with(kPrefix)) weights.set(name.substr(kPrefix.size()), value);
+  }
+  return weights;
+}
+
+void load_starting_weights(nn::Module& model, const NamedTensors& weights,
+                           const std::filesystem::path& init) {
+  try {
+    model.load_state_dict(weights);
+  } catch (const Error& error) {
+    refuse("--init {}: {}", init.string(), error.what());
+  }
+}
+
+std::unique_ptr<Task> make_task(const TaskOptions& options) {
+  manual_seed(options.seed);
+  if (options.model == "gpt" && options.table != table::Options{})
+    refuse("the flags for tables do not apply to gpt");
+  if (options.model == "gpt") return make_gpt_task(options);
+  refuse_foreign_flags(options);
+  return std::make_unique<SupervisedTask>(options);
+}
+
+}  // namespace lockstep::apps

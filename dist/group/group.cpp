@@ -1,0 +1,119 @@
+#include "lockstep/dist/group/group.h"
+
+#include <cstring>
+
+#include "lockstep/dist/backends/mpi.h"
+#include "lockstep/dist/os/text.h"
+#include "lockstep/dist/rendezvous/decisions.h"
+#include "lockstep/kernels/detail/check.h"
+#include "lockstep/nn/dropout.h"
+
+namespace lockstep::dist::detail {
+
+Group::Group(const Settings& settings)
+    : info_{.settings = settings}, health_(settings.rank, settings.world_size) {
+  if (settings.backend == Backend::mpi) require_mpi(settings);
+  Meeting meeting = meet(settings);
+  const std::vector<Peer> peers = meeting.peers;
+  mesh_.emplace(settings.rank, peers, meeting.session, settings.backend != Backend::tcp, health_);
+  queue_.emplace(settings, health_, *mesh_);
+  tracing_ = Tracing::create(info_, health_, meeting);
+  if (settings.world_size > 1)
+    monitor_.emplace(settings, std::move(meeting), health_, *mesh_, tracing_.get());
+
+  // Every rank comes to the same conclusion here, so none needs telling.
+  require_same_choices(peers);
+  try {
+    if (tracing_) tracing_->connect();
+    set_up_engines(peers);
+    if (tracing_) tracing_->start();
+  } catch (const std::exception& error) {
+    abort(error.what());
+    abandon_mpi();
+    throw;
+  }
+}
+
+void Group::set_up_engines(const std::vector<Peer>& peers) {
+  const Settings& settings = info_.settings;
+  describe_layout(peers, info_);
+  agree_on_cpu_variant(peers, settings.rank);
+  nn::detail::set_dropout_stream(settings.rank);
+  const double cores = cores_per_rank(peers, settings.rank);
+  const int threads = settings.threads.value_or(std::max(1, static_cast<int>(cores)));
+  set_num_threads(threads);
+
+  const auto all_gather = [this](const std::string& text) { return all_gather_text(text, {}); };
+  device_engine_ = set_up_device({info_, all_gather, [this] { health_.throw_if_failed(); }});
+  if (monitor_) monitor_->supervise(device_engine_.get());
+  std::shared_ptr<Engine> host_engine;
+  if (settings.backend == Backend::mpi) host_engine = make_mpi_engine(settings);
+
+  const bool thread_allowed = settings.world_size > 1 &&
+                              (!device_engine_ || device_engine_->allows_thread()) &&
+                              (!host_engine || host_engine->allows_thread());
+  info_.progress = thread_allowed ? choose_progress(info_, cores, threads) : Progress::caller;
+  queue_->open_for_program({info_.progress == Progress::thread, /*may_spin=*/cores >= 1},
+                           std::move(host_engine), device_engine_);
+}
+
+Group::~Group() {
+  const bool by_exception = std::uncaught_exceptions() > exceptions_at_birth_;
+  try {
+    // Other ranks may be waiting for calls whose handles were dropped.
+    if (!by_exception) queue_->wait_for_all();
+  } catch (const Error&) {
+    // The ranks that needed those calls report it.
+  }
+  if (by_exception || health_.failed()) abandon_mpi();
+  queue_.reset();
+  if (monitor_) monitor_->stop(by_exception);
+  monitor_.reset();
+  mesh_.reset();  // The others must see that this rank has left before it waits for their traces.
+  if (tracing_) tracing_->finish(by_exception);
+}
+
+void Group::abort(const std::string& reason) {
+  const int rank = info_.settings.rank;
+  health_.report({fmt::format("rank {} failed: {}", rank, printable(reason, 8 << 10)), rank});
+}
+
+std::vector<std::string> Group::all_gather_text(const std::string& text, CallSite site) {
+  constexpr int64_t kMostBytes = 64 << 20;
+  // Most texts fit into the first round, beside their length.
+  constexpr int64_t kFirstRoundBytes = 248;
+  const int64_t ranks = info_.settings.world_size;
+  const auto size = static_cast<int64_t>(text.size());
+  const auto gather = [&](int64_t room) {
+    const int64_t width = room + sizeof size;
+    const Tensor all = empty({ranks, width}, DType::u8), own = empty({width}, DType::u8);
+    std::memset(own.raw_data(), 0, width);
+    std::memcpy(own.raw_data(), &size, sizeof size);
+    text.copy(static_cast<char*>(own.raw_data()) + sizeof size, room);
+    queue_->run({{.count = width, .op = Op::all_gather, .dtype = DType::u8}, site, own, all});
+    return all;
+  };
+  const auto row = [](const Tensor& all, int64_t rank) {
+    const char* start = static_cast<const char*>(all.raw_data()) + rank * all.shape()[1];
+    uint64_t length = 0;
+    std::memcpy(&length, start, sizeof length);
+    return std::pair(start + sizeof length, length);
+  };
+
+  Tensor all = gather(kFirstRoundBytes);
+  uint64_t longest = 0;
+  for (int64_t rank = 0; rank < ranks; ++rank) longest = std::max(longest, row(all, rank).second);
+  LOCKSTEP_REQUIRE(longest <= static_cast<uint64_t>(kMostBytes / ranks),
+                   "all_gather_text: the longest text has {} bytes, but {} ranks may have {} each. "
+                   "Gather tensors instead",
+                   longest, ranks, kMostBytes / ranks);
+  if (longest > kFirstRoundBytes) all = gather(static_cast<int64_t>(longest));
+  std::vector<std::string> texts;
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    const auto [start, length] = row(all, rank);
+    texts.emplace_back(start, std::min(length, longest));
+  }
+  return texts;
+}
+
+}  // namespace lockstep::dist::detail

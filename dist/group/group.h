@@ -1,0 +1,33 @@
+#pragma once
+
+#include "lockstep/dist/collectives/queue.h"
+#include "lockstep/dist/monitor/monitor.h"
+
+namespace lockstep::dist::detail {
+
+// What a ProcessGroup is a handle to. Its constructor is rank setup.
+class Group {
+ public:
+  explicit Group(const Settings& settings);
+  ~Group();
+
+  const GroupInfo& info() const { return info_; }
+  Queue& queue() { return *queue_; }
+
+  std::vector<std::string> all_gather_text(const std::string& text, CallSite site);
+  void abort(const std::string& reason);
+
+ private:
+  void set_up_engines(const std::vector<Peer>& peers);
+
+  GroupInfo info_;
+  const int exceptions_at_birth_ = std::uncaught_exceptions();
+  Health health_;
+  std::shared_ptr<Engine> device_engine_;
+  std::unique_ptr<Tracing> tracing_;  // Null unless a trace is wanted.
+  std::optional<Mesh> mesh_;
+  std::optional<Monitor> monitor_;  // None in a world of one.
+  std::optional<Queue> queue_;
+};
+
+}  // namespace lockstep::dist::detail

@@ -1,0 +1,254 @@
+#include "lockstep/dist/monitor/failure_detector.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "lockstep/dist/os/text.h"
+
+namespace lockstep::dist::detail {
+namespace {
+
+// How long a verdict on a mismatch waits for the remaining ranks to make their calls.
+constexpr double kRollCallSeconds = 0.6;
+// Slowness is worth a notice after this long, if no timeout is set.
+constexpr double kDefaultAdviceSeconds = 30;
+
+// Setup's own collectives have negative numbers, so that the program's count from 1.
+std::string name_collective(int64_t sequence) {
+  return sequence > 0 ? fmt::format("collective {}", sequence) : "rank setup";
+}
+
+}  // namespace
+
+std::vector<std::string> status_cells(const Status& status) {
+  std::vector<std::string> cells{fmt::format("step {}", status.step), status.phase};
+  const char* when = status.in_call ? "in" : "after";
+  if (status.sequence > 0) {
+    cells.push_back(fmt::format("{} collective {}: {}", when, status.sequence, status.call));
+  } else if (status.sequence == 0 && !status.site.empty()) {
+    cells.push_back(fmt::format("{} {}", when, status.call));
+  } else {
+    cells.emplace_back(status.in_call ? "in rank setup" : "no collective yet");
+  }
+  cells.push_back(status.sequence >= 0 ? status.site : "");
+  return cells;
+}
+
+std::string current_call(const Status& status) {
+  if (status.sequence < 0) return "rank setup";
+  const std::string call = fmt::format("{} at {}", status.call, status.site);
+  return status.sequence > 0 ? fmt::format("collective {}, {}", status.sequence, call) : call;
+}
+
+std::string introduce(int rank, const Peer& peer) {
+  return fmt::format("rank {} (pid {} on {})", rank, peer.pid, peer.host);
+}
+
+Failure death_of(int rank, const Peer& peer, const Status* last_status) {
+  std::string seen;
+  if (last_status != nullptr) {
+    const auto cells = status_cells(*last_status);
+    seen = fmt::format(" It was last seen at {} ({}), {}.", cells[0], cells[1], cells[2]);
+  }
+  return {fmt::format("{} died: its connection closed without a goodbye.{} It crashed or was "
+                      "killed; its own output, or the kernel's log, says why.",
+                      introduce(rank, peer), seen),
+          rank};
+}
+
+Failure desertion(const Goodbye& goodbye, int rank, const Status& status) {
+  const std::string when =
+      goodbye.finished > 0 ? "after " + name_collective(goodbye.finished) : "before any collective";
+  return {
+      fmt::format("rank {} left the job {}{}, but rank {} waits for it in {}. {}", goodbye.rank,
+                  when, goodbye.by_exception ? ", by an exception" : "", rank, current_call(status),
+                  goodbye.by_exception
+                      ? "Its own output gives the error."
+                      : "Every rank must call the same collectives in the same order."),
+      goodbye.rank};
+}
+
+bool WaitNotices::is_due(double waited) {
+  if (waited < given_at_) given_at_ = 0;  // That wait is over.
+  return waited > std::max(timeout_ > 0 ? timeout_ : kDefaultAdviceSeconds, 2 * given_at_);
+}
+
+Judge::Judge(const Settings& settings, std::vector<Peer> peers)
+    : timeout_(settings.timeout),
+      wait_limit_(settings.wait_limit),
+      peers_(std::move(peers)),
+      ranks_(peers_.size()),
+      notices_(settings.timeout) {}
+
+void Judge::hear(int rank, Status status, double now) {
+  ranks_[rank].status = std::move(status);
+  ranks_[rank].was_heard = true;
+  ranks_[rank].last_heard = now;
+}
+
+void Judge::note_mismatch(const Failure& report, double now) {
+  if (!mismatch_) mismatch_ = report;
+  if (!dispute_began_) dispute_began_ = now;
+}
+
+Failure Judge::death(int rank) const {
+  return death_of(rank, peers_[rank], ranks_[rank].was_heard ? &ranks_[rank].status : nullptr);
+}
+
+// Ranks behind one broken link fall silent at slightly different times, and are named together.
+bool Judge::seems_silent(const Rank& rank, double now) const {
+  return timeout_ > 0 && !rank.has_left && now - rank.last_heard > 0.6 * timeout_;
+}
+
+std::string Judge::table(double now) const {
+  std::vector<std::vector<std::string>> rows;
+  for (const Rank& rank : ranks_) {
+    auto& cells = rows.emplace_back(status_cells(rank.status));
+    if (rank.has_left) cells.emplace_back("has left");
+    if (seems_silent(rank, now)) cells.emplace_back("<- silent since this report");
+  }
+  return rank_table(rows);
+}
+
+std::optional<Failure> Judge::silence(double now) const {
+  std::vector<int> silent;
+  bool timed_out = false;
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+    if (!seems_silent(ranks_[rank], now)) continue;
+    silent.push_back(rank);
+    timed_out |= now - ranks_[rank].last_heard > timeout_;
+  }
+  if (!timed_out) return std::nullopt;
+  const std::string who =
+      silent.size() == 1 ? introduce(silent[0], peers_[silent[0]]) : name_ranks(silent);
+  return Failure{fmt::format("{} gave no sign of life for {:g} s: frozen, or cut off from rank 0.\n"
+                             "{}\nUnder a debugger, use --timeout 0 or LOCKSTEP_TIMEOUT=0.",
+                             who, timeout_, table(now)),
+                 silent[0]};
+}
+
+// No rank can finish a collective on which some disagree, so their latest calls are enough.
+std::optional<int64_t> Judge::disputed_sequence() const {
+  std::map<int64_t, const std::string*> calls;
+  for (const Rank& rank : ranks_) {
+    if (rank.status.sequence == 0) continue;
+    const auto [first, is_new] = calls.emplace(rank.status.sequence, &rank.status.call);
+    if (!is_new && *first->second != rank.status.call) return rank.status.sequence;
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> Judge::disagreement(double now) {
+  const auto sequence = disputed_sequence();
+  if (sequence && !dispute_began_) dispute_began_ = now;
+  if (!dispute_began_) return std::nullopt;
+  const bool roll_call_over = now - *dispute_began_ >= kRollCallSeconds;
+  if (!sequence) {
+    if (!roll_call_over || !mismatch_) return std::nullopt;
+    return Failure{fmt::format("{}\n{}", mismatch_->text, table(now))};
+  }
+
+  std::vector<std::vector<std::string>> rows;
+  for (const auto& [status, was_heard, has_left, last_heard] : ranks_) {
+    if (status.sequence == *sequence) {
+      rows.push_back({status.call, status.site});
+    } else if (roll_call_over || has_left) {
+      rows.push_back({has_left ? "has left" : "has not reached it", ""});
+    } else {
+      return std::nullopt;
+    }
+  }
+  return Failure{fmt::format(
+      "ranks disagree on {}:\n{}\nEvery rank must call the same collectives in the same order.",
+      name_collective(*sequence), rank_table(rows))};
+}
+
+int Judge::longest_blocked() const {
+  const auto blocked = [](const Rank& rank) {
+    return rank.has_left ? 0 : rank.status.blocked_seconds;
+  };
+  const auto longest = std::max_element(ranks_.begin(), ranks_.end(),
+                                        [&](auto& a, auto& b) { return blocked(a) < blocked(b); });
+  return blocked(*longest) > 0 ? static_cast<int>(longest - ranks_.begin()) : -1;
+}
+
+// The ranks that have not come, and not the neighbour that only passes the delay on.
+std::vector<int> Judge::awaited_by(int rank) const {
+  const Status& waiter = ranks_[rank].status;
+  std::vector<int> late;
+  for (int other = 0; other < std::ssize(ranks_) && waiter.sequence != 0; ++other) {
+    const Status& status = ranks_[other].status;
+    const bool has_come = status.sequence == waiter.sequence || status.finished >= waiter.sequence;
+    if (!has_come) late.push_back(other);
+  }
+  if (late.empty() && waiter.awaited >= 0) late.push_back(waiter.awaited);
+  return late;
+}
+
+// The ranks at the end of this rank's chain of waits, if they have long waited for each other.
+std::vector<int> Judge::circle_of_waits(int rank) const {
+  const double long_wait = ranks_[rank].status.blocked_seconds / 2;
+  std::vector<int> chain;
+  while (rank >= 0 && rank < std::ssize(ranks_) && !ranks_[rank].has_left &&
+         ranks_[rank].status.blocked_seconds > long_wait) {
+    if (const auto start = std::find(chain.begin(), chain.end(), rank); start != chain.end()) {
+      std::sort(start, chain.end());
+      return {start, chain.end()};
+    }
+    chain.push_back(rank);
+    rank = ranks_[rank].status.awaited;
+  }
+  return {};
+}
+
+std::string Judge::explain_circle(int rank) const {
+  const std::vector<int> circle = circle_of_waits(rank);
+  if (circle.empty()) return "";
+  const bool has_message = std::any_of(circle.begin(), circle.end(), [&](int member) {
+    return ranks_[member].status.sequence == 0;
+  });
+  return fmt::format("\nIt looks like a deadlock: {} wait for each other. {}", name_ranks(circle),
+                     has_message ? "A send may wait for its recv, so swap data with exchange, and "
+                                   "put no collective between the two."
+                                 : "Their calls agree, so check the network between them.");
+}
+
+std::string Judge::describe_wait(int rank, double now) const {
+  const Status& status = ranks_[rank].status;
+  const std::vector<int> late = awaited_by(rank);
+  return fmt::format("rank {} has waited {:.0f} s for {} in {}. All ranks are alive:\n{}{}", rank,
+                     status.blocked_seconds, late.empty() ? "the back end" : name_ranks(late),
+                     current_call(status), table(now), explain_circle(rank));
+}
+
+std::optional<Failure> Judge::verdict(double now) {
+  if (auto failure = silence(now)) return failure;
+  if (auto failure = disagreement(now)) return failure;
+  const int waiter = longest_blocked();
+  if (waiter < 0 || wait_limit_ == 0 || ranks_[waiter].status.blocked_seconds <= wait_limit_) {
+    return std::nullopt;
+  }
+  return Failure{
+      fmt::format("{}\nThat is over the limit of {:g} s. If so long a wait is normal, "
+                  "raise LOCKSTEP_WAIT_LIMIT.",
+                  describe_wait(waiter, now), wait_limit_)};
+}
+
+std::optional<Judge::Advice> Judge::advice(double now) {
+  const int longest = longest_blocked();
+  const double seconds = longest < 0 ? 0 : ranks_[longest].status.blocked_seconds;
+  const auto silent = [&](const Rank& rank) { return seems_silent(rank, now); };
+  if (!notices_.is_due(seconds) || std::any_of(ranks_.begin(), ranks_.end(), silent))
+    return std::nullopt;
+
+  notices_.note_given(seconds);
+  // The lowest waiting rank prints it: one copy, and most often where the job's output goes.
+  int recipient = 0;
+  while (ranks_[recipient].has_left || ranks_[recipient].status.blocked_seconds <= 0) ++recipient;
+  const std::string limit = wait_limit_ > 0 ? fmt::format(", for up to {:g} s", wait_limit_) : "";
+  return Advice{recipient, fmt::format("{}\nStill waiting{}.", describe_wait(longest, now), limit)};
+}
+
+}  // namespace lockstep::dist::detail

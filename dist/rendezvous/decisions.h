@@ -1,0 +1,23 @@
+#pragma once
+
+#include "lockstep/dist/process_group.h"
+#include "lockstep/dist/wire/messages.h"
+
+// What each rank concludes from the roster. All see the same roster, so all conclude the same.
+namespace lockstep::dist::detail {
+
+// Names this process's machine. A container with a network of its own counts as another machine.
+std::string machine_identity();
+// This rank's entry, but for its address.
+Peer describe_self(const Settings& settings);
+
+void require_same_choices(const std::vector<Peer>& peers);
+// Fills in the ranks and the back end for host tensors.
+void describe_layout(const std::vector<Peer>& peers, GroupInfo& info);
+// Different vector code rounds differently, so all ranks use the narrowest that any has.
+void agree_on_cpu_variant(const std::vector<Peer>& peers, int rank);
+// The usable cores, divided among the ranks that may run on the same ones.
+double cores_per_rank(const std::vector<Peer>& peers, int rank);
+Progress choose_progress(const GroupInfo& info, double cores, int threads);
+
+}  // namespace lockstep::dist::detail

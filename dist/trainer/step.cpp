@@ -1,0 +1,149 @@
+#include "lockstep/dist/trainer/step.h"
+
+#include <cmath>
+
+#include "lockstep/autograd/ops.h"
+#include "lockstep/dist/ddp/reducer.h"
+#include "lockstep/dist/trainer/exact_sum.h"
+#include "lockstep/nn/dropout.h"
+
+namespace lockstep::dist::detail {
+namespace {
+
+// How far the host may run ahead of a GPU before it looks at the results.
+constexpr int64_t kGpuStepsAhead = 16;
+
+std::unique_ptr<GradientSum> make_gradient_sum(const nn::Module& model, const ProcessGroup& group,
+                                               const TrainerOptions& options) {
+  if (options.exact) return std::make_unique<ExactSum>(model, group, options.micro_batch);
+  return std::make_unique<Reducer>(model, group, /*belongs_to_trainer=*/true);
+}
+
+}  // namespace
+
+TrainingStep::TrainingStep(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& group,
+                           LossFunction loss, const TrainerOptions& options)
+    : optimizer_(optimizer),
+      loss_(std::move(loss)),
+      forward_([this](const nn::Batch& batch) { return forward(batch); }),
+      options_(options),
+      device_(group.device()),
+      ranks_(group.world_size()),
+      sum_(make_gradient_sum(model, group, options)),
+      results_(zeros({kResults}, DType::f32, device_)),
+      noted_results_(raw::slice(results_, 0, 0, kNotedResults)),
+      scale_(raw::view(results_, {}, {}, kScale)) {
+  result(kOne).fill(1);
+  if (device_ != Device::cpu) dropout_key_ = raw::to(nn::RandomScope::key(0, 0), device_);
+
+  const int64_t rows = device_ == Device::cpu ? 1 : kGpuStepsAhead;
+  const int64_t width = kNotedResults + sum_->total().summary().numel();
+  journal_ = zeros({rows * width}, DType::f32, device_);
+  host_journal_.resize(static_cast<size_t>(rows * width));
+  for (int64_t begin = 0; begin < rows * width; begin += width) {
+    journal_rows_.emplace_back(raw::slice(journal_, 0, begin, begin + kNotedResults),
+                               raw::slice(journal_, 0, begin + kNotedResults, begin + width));
+  }
+}
+
+void TrainingStep::prepare(int64_t number, bool vote_to_stop) {
+  number_ = number;
+  if (options_.schedule) optimizer_.set_lr_factor(options_.schedule(number));
+  if (dropout_key_.defined()) raw::copy(dropout_key_, nn::RandomScope::key(options_.seed, number));
+  sum_->set_vote(vote_to_stop ? 1 : 0);
+}
+
+void TrainingStep::run(std::span<const nn::Batch> share) {
+  sum_->sum(share, forward_);
+  work_out_scale();
+  optimizer_.step(scale_);
+}
+
+Loss TrainingStep::forward(const nn::Batch& batch) const {
+  const activity::PhaseScope phase(activity::Phase::forward);
+  const Autocast precision(options_.precision);
+  const nn::RandomScope random =
+      dropout_key_.defined() ? nn::RandomScope(dropout_key_, batch.first_row, batch.rows)
+                             : nn::RandomScope(options_.seed, number_, batch.first_row, batch.rows);
+  return loss_(batch);
+}
+
+// One factor divides by the weight and clips. It comes out infinite or NaN, which the optimizer
+// takes as "change nothing", if the weight is 0 or if anything was not finite. Every rank works it
+// out from the same bits, so all decide alike.
+void TrainingStep::work_out_scale() const {
+  using namespace kernels::op;
+  const GradientBuffer& total = sum_->total();
+  const Scalar scale = result(kScale), squared_norm = result(kSquaredNorm);
+  const Scalar witness = result(kTemporary);
+
+  scale.set<Div>(result(kOne), total[GradientBuffer::kWeight]);
+  if (options_.clip > 0 || options_.exact) {
+    const activity::PhaseScope phase(activity::Phase::backward);  // A pass over all gradients.
+    squared_norm.fill(0);
+    squared_norm.add_squares(total.gradients().data<float>(), total.gradients().numel());
+    if (options_.clip > 0) clip_scale();
+    witness.set<Add>(squared_norm, total[GradientBuffer::kLoss]);
+  } else {
+    kernels::run(device_, &kernels::Table::reduce, kernels::ReduceOps::id<Add>, {1, ranks_, 1},
+                 DType::f32, total[GradientBuffer::kChecks].data(), witness.data(), false);
+  }
+  const Scalar zero_if_finite = result(kVerdict);
+  zero_if_finite.set<Sub>(witness, witness);
+  scale.apply<Add>(zero_if_finite);
+}
+
+// scale *= min(1, clip / (norm + 1e-6)), as in clip_grad_norm_.
+void TrainingStep::clip_scale() const {
+  using namespace kernels::op;
+  const Scalar scale = result(kScale), norm = result(kTemporary), factor = result(kVerdict);
+  kernels::run(device_, &kernels::Table::unary, kernels::UnaryOps::id<Sqrt>, 0, 1,
+               result(kSquaredNorm).data(), norm.data());
+  norm.apply<Mul>(scale);
+  factor.fill(1e-6f);
+  norm.apply<Add>(factor);
+  factor.fill(static_cast<float>(options_.clip));
+  factor.apply<Div>(norm);
+  factor.apply<Min>(result(kOne));
+  scale.apply<Mul>(factor);
+}
+
+bool TrainingStep::note() {
+  const auto& [results, summary] = journal_rows_[waiting_.size()];
+  raw::copy(results, noted_results_);
+  raw::copy(summary, sum_->total().summary());
+  waiting_.push_back({.step = number_ + 1, .lr = optimizer_.lr()});
+  return waiting_.size() == journal_rows_.size();
+}
+
+void TrainingStep::collect(const std::function<void(const Outcome&)>& receive) {
+  if (waiting_.empty()) return;
+  kernels::backend(device_).runtime.download(host_journal_.data(), journal_.raw_data(),
+                                             journal_.nbytes());
+  // Emptied first, since `receive` may throw, or evaluate, or save.
+  collected_.swap(waiting_);
+  waiting_.clear();
+  const size_t width = host_journal_.size() / journal_rows_.size();
+  for (size_t i = 0; i < collected_.size(); ++i)
+    receive(read(&host_journal_[i * width], collected_[i]));
+}
+
+Outcome TrainingStep::read(const float* row, StepReport report) const {
+  const float* summary = row + kNotedResults;
+  report.weight = summary[GradientBuffer::kWeight];
+  report.loss = report.weight > 0 ? summary[GradientBuffer::kLoss] / report.weight : NAN;
+  report.updated = std::isfinite(row[kScale]);
+  if (options_.clip > 0 && report.weight > 0) {
+    report.grad_norm = std::sqrt(row[kSquaredNorm]) / report.weight;
+  }
+  Outcome outcome{
+      report, report.updated || report.weight == 0, {}, summary[GradientBuffer::kVotes] > 0};
+  for (int rank = 0; !outcome.is_finite && rank < ranks_; ++rank) {
+    if (ranks_ == 1 || !std::isfinite(summary[GradientBuffer::kChecks + rank])) {
+      outcome.non_finite_ranks.push_back(rank);
+    }
+  }
+  return outcome;
+}
+
+}  // namespace lockstep::dist::detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "lockstep/dist/ddp/gradient_sum.h"
+
+namespace lockstep::dist::detail {
+
+// What became of a step, once the device has done it.
+struct Outcome {
+  StepReport report;
+  bool is_finite;
+  std::vector<int> non_finite_ranks;
+  bool stop_voted;
+};
+
+// One training step, in parts. Whatever changes from step to step reaches the device in prepare,
+// and the results stay there until collect. So run only queues work, and can be recorded once and
+// replayed.
+class TrainingStep {
+ public:
+  TrainingStep(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& group,
+               LossFunction loss, const TrainerOptions& options);
+
+  // `number` counts from 0.
+  void prepare(int64_t number, bool vote_to_stop);
+  // Forward, backward, reduction, clipping and the update. The batches are on the device.
+  void run(std::span<const nn::Batch> share);
+  // Notes the results on the device. True if there is no room for more until they are collected.
+  bool note();
+  // Waits for the device, and gives the outcomes noted since the last call, oldest first.
+  void collect(const std::function<void(const Outcome&)>& receive);
+
+ private:
+  // What run works out besides the summary. The first two are noted with it.
+  enum Result { kScale, kSquaredNorm, kOne, kTemporary, kVerdict, kResults };
+  static constexpr int64_t kNotedResults = 2;
+
+  Scalar result(Result which) const { return {results_.data<float>() + which, device_}; }
+  Loss forward(const nn::Batch& batch) const;
+  void work_out_scale() const;
+  void clip_scale() const;
+  Outcome read(const float* row, StepReport report) const;
+
+  nn::Optimizer& optimizer_;
+  const LossFunction loss_, forward_;
+  const TrainerOptions& options_;
+  const Device device_;
+  const int ranks_;
+  std::unique_ptr<GradientSum> sum_;
+
+  int64_t number_ = 0;
+  Tensor dropout_key_;  // On a GPU only.
+  Tensor results_, noted_results_, scale_;
+  Tensor journal_;  // A row for each step that waits to be collected: the results and the summary.
+  std::vector<std::pair<Tensor, Tensor>> journal_rows_;
+  std::vector<StepReport> waiting_, collected_;
+  std::vector<float> host_journal_;
+};
+
+}  // namespace lockstep::dist::detail

@@ -1,0 +1,121 @@
+#include "lockstep/dist/transport/group_state.h"
+
+#include "lockstep/dist/os/exit_report.h"
+#include "lockstep/kernels/detail/activity.h"
+#include "lockstep/kernels/detail/check.h"
+
+namespace lockstep::dist::detail {
+namespace {
+
+constexpr std::chrono::seconds kVerdictPatience{3};
+
+// The signature of an exchange describes its first message, and has that peer for a root.
+std::string describe_exchange(const Signature& first, size_t sends, size_t receives) {
+  if (sends + receives != 1) return fmt::format("exchange ({} out, {} in)", sends, receives);
+  return fmt::format("{} {}[{}] {} rank {}", sends == 1 ? "send" : "recv", to_string(first.dtype),
+                     first.count, sends == 1 ? "to" : "from", first.root);
+}
+
+}  // namespace
+
+void Health::enter(const Call& call) {
+  const std::lock_guard lock(mutex_);
+  call_ = call.signature;
+  site_ = call.site;
+  sends_ = call.sends.size();
+  receives_ = call.receives.size();
+  ++calls_in_flight_;
+}
+
+void Health::leave(const Call& call) {
+  const std::lock_guard lock(mutex_);
+  --calls_in_flight_;
+  if (call.signature.op != Op::exchange) finished_ = call.signature.sequence;
+}
+
+void Health::note_blocked_on(int peer) {
+  const std::lock_guard lock(mutex_);
+  awaited_ = peer;
+  if (!blocked_.exchange(true, std::memory_order_relaxed)) blocked_since_.reset();
+}
+
+Status Health::status(double now) {
+  const std::lock_guard lock(mutex_);
+  const bool blocked = calls_in_flight_ > 0 && blocked_.load(std::memory_order_relaxed);
+  if (blocked && !blocked_since_) blocked_since_ = now;
+  return {.step = activity::step.load(std::memory_order_relaxed),
+          .sequence = call_.sequence,
+          .finished = finished_,
+          .phase = activity::to_string(activity::phase.load(std::memory_order_relaxed)),
+          .call = call_.op == Op::exchange ? describe_exchange(call_, sends_, receives_)
+                                           : describe(call_),
+          .site = describe(site_),
+          .in_call = calls_in_flight_ > 0,
+          .awaited = blocked ? awaited_ : -1,
+          .blocked_seconds = blocked ? now - *blocked_since_ : 0};
+}
+
+void Health::note_departure(const Goodbye& goodbye) {
+  const std::lock_guard lock(mutex_);
+  departures_[goodbye.rank] = goodbye;
+  if (!earliest_departure_ || goodbye.finished < earliest_departure_->finished) {
+    earliest_departure_ = goodbye;
+  }
+  news_.notify_all();
+  queue_waker_.wake();
+}
+
+std::optional<Goodbye> Health::departure_of(int rank) {
+  const std::lock_guard lock(mutex_);
+  const auto found = departures_.find(rank);
+  return found != departures_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+std::optional<Goodbye> Health::deserter_from(int64_t sequence) {
+  const std::lock_guard lock(mutex_);
+  if (earliest_departure_ && earliest_departure_->finished < sequence) return earliest_departure_;
+  return std::nullopt;
+}
+
+void Health::await_news_of(int rank, double seconds) {
+  std::unique_lock lock(mutex_);
+  news_.wait_for(lock, std::chrono::duration<double>(seconds),
+                 [&] { return verdict_is_settled() || departures_.contains(rank); });
+}
+
+void Health::throw_failure() { throw Error(failure().text); }
+
+void Health::fail(const Failure& failure) {
+  const std::lock_guard lock(mutex_);
+  if (failed()) return;
+  failure_ = failure;
+  // A rank that is blamed for its silence, and wakes to hear of it, has not failed by exiting.
+  if (failure.culprit != rank_ || !blames_itself_) launcher::note_peer_failure();
+  failed_.store(true, std::memory_order_release);
+  news_.notify_all();
+  queue_waker_.wake();
+  monitor_waker_.wake();
+}
+
+Failure Health::failure() {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void Health::report(const Failure& failure) {
+  {
+    std::unique_lock lock(mutex_);
+    if (!report_) report_ = failure;
+    blames_itself_ |= failure.culprit == rank_;
+    monitor_waker_.wake();
+    news_.wait_for(lock, kVerdictPatience, [&] { return verdict_is_settled(); });
+  }
+  fail(failure);
+}
+
+std::optional<Failure> Health::take_report() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(report_, std::nullopt);
+}
+
+}  // namespace lockstep::dist::detail
