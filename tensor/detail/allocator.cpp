@@ -1,8 +1,10 @@
 // The caching allocator. Sizes are rounded up to one of eight classes per power of two, and a freed
 // block waits in its class for the next request. A training step asks for the same sizes every
-// time, so after the first it never reaches the system.
+// time, so after the first it never reaches the system. Where sizes keep changing, the CPU's cache
+// gives up the classes that have waited longest; a GPU's does so only when memory runs out.
 #include "lockstep/tensor/detail/allocator.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <mutex>
@@ -33,6 +35,9 @@ size_t bytes_of_class(int size_class) {
   return (static_cast<size_t>(size_class - 8 * shift + 1) << shift) * kGranule;
 }
 
+// The CPU's tensors and cache together hold at most twice the tensors' peak, and this much more.
+constexpr size_t kCacheAllowance = size_t{64} << 20;
+
 double mebibytes(size_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
 
 class Cache {
@@ -44,7 +49,9 @@ class Cache {
     const std::lock_guard lock(mutex_);
     std::vector<std::byte*>& blocks = free_[size_class];
     std::byte* block;
+    last_taken_[size_class] = ++takes_;
     if (blocks.empty()) {
+      if (device_ == Device::cpu) make_room(bytes);
       block = from_system(bytes);
     } else {
       block = blocks.back();
@@ -133,19 +140,36 @@ class Cache {
     return static_cast<std::byte*>(block);
   }
 
+  void make_room(size_t bytes) {
+    const size_t in_use = stats_.tensor_bytes + bytes;
+    const size_t limit = 2 * std::max(stats_.peak_tensor_bytes, in_use) + kCacheAllowance;
+    while (in_use + stats_.cached_bytes > limit) {
+      int stalest = -1;
+      for (int size_class = 0; size_class < kClassCount; ++size_class) {
+        if (free_[size_class].empty()) continue;
+        if (stalest < 0 || last_taken_[size_class] < last_taken_[stalest]) stalest = size_class;
+      }
+      release_class(stalest);
+    }
+  }
+
   void release_free_blocks() {
     if (touched_) return;  // The graph that is being recorded may use them.
-    for (int size_class = 0; size_class < kClassCount; ++size_class) {
-      std::vector<std::byte*>& blocks = free_[size_class];
-      for (std::byte* block : blocks) kernels::backend(device_).runtime.release(block);
-      stats_.cached_bytes -= blocks.size() * bytes_of_class(size_class);
-      blocks.clear();
-    }
+    for (int size_class = 0; size_class < kClassCount; ++size_class) release_class(size_class);
+  }
+
+  void release_class(int size_class) {
+    std::vector<std::byte*>& blocks = free_[size_class];
+    for (std::byte* block : blocks) kernels::backend(device_).runtime.release(block);
+    stats_.cached_bytes -= blocks.size() * bytes_of_class(size_class);
+    blocks.clear();
   }
 
   const Device device_;
   std::mutex mutex_;
   std::array<std::vector<std::byte*>, kClassCount> free_;
+  std::array<uint64_t, kClassCount> last_taken_{};
+  uint64_t takes_ = 0;
   MemoryStats stats_;
   std::optional<std::unordered_set<std::byte*>> touched_;  // While a graph is being recorded.
   std::unordered_map<std::byte*, Reserved> reserved_;

@@ -144,5 +144,14 @@ TEST(Random, HasTheRightDistributions) {
   EXPECT_EQ(order, arange(100).to_vector<int64_t>());
 }
 
+TEST(Memory, TheCacheStaysBoundedWhileShapesKeepChanging) {
+  for (int64_t size = 1000; size < 10'000'000; size += size / 20) {
+    std::vector<Tensor> live(10'000'000 / size / 8 + 1);
+    for (Tensor& value : live) value = empty({size});
+    const MemoryStats stats = memory_stats(Device::cpu);
+    ASSERT_LE(stats.tensor_bytes + stats.cached_bytes, 2 * stats.peak_tensor_bytes + (64 << 20));
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test
