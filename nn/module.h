@@ -8,6 +8,13 @@
 
 namespace lockstep::nn {
 
+// What load_state_dict left out, by name.
+struct LoadResult {
+  std::vector<std::string> missing_keys;     // In the model, and not given.
+  std::vector<std::string> unexpected_keys;  // Given, and not in the model.
+  std::vector<std::string> misshapen_keys;
+};
+
 // Holds parameters, buffers and child modules. It has no virtual forward, so a model takes and
 // returns what it likes:
 //
@@ -31,7 +38,8 @@ class Module {
     adopt(std::move(name), std::move(child));
     return added;
   }
-  // These return the tensor. To tie weights, use one tensor twice, or register it twice.
+  // These return the tensor. To tie weights, use one tensor twice, or register it twice. A
+  // view of another parameter, such as its transpose, is refused once the parameters are listed.
   Tensor add_parameter(std::string name, Tensor value);
   Tensor add_buffer(std::string name, Tensor value);
 
@@ -45,8 +53,9 @@ class Module {
   // The live parameters and buffers, not copies.
   NamedTensors state_dict() const;
   // Copies the values in. PyTorch's "module." prefix is accepted. Missing, extra and misshapen
-  // tensors are listed in one error, and nothing changes; `strict = false` allows the first two.
-  void load_state_dict(const NamedTensors& state, bool strict = true);
+  // tensors are listed in one error, and nothing changes. With `strict = false` they are left
+  // out and returned; a misshapen one, or no match at all, gets a notice.
+  LoadResult load_state_dict(const NamedTensors& state, bool strict = true);
 
   // Handles stay valid, so an optimizer that was built earlier keeps working.
   void to(Device device);
@@ -57,17 +66,29 @@ class Module {
 
   // This module's dotted name within the outermost one.
   std::string path() const;
+  // Grows whenever a child, parameter or buffer is added, here or anywhere within.
+  uint64_t revision() const { return revision_; }
 
  private:
   enum Kinds { kParameters = 1, kBuffers = 2 };
+  // The memory that a parameter had to be copied from.
+  struct Source {
+    Tensor parameter;
+    std::weak_ptr<const void> storage;
+    const std::byte *begin, *end;
+  };
   void adopt(std::string name, std::unique_ptr<Module> child);
-  void require_new_name(const std::string& name) const;
+  void claim_name(const std::string& name);
+  void collect_sources(std::vector<Source>& found) const;
+  void require_no_views(const NamedTensors& tensors) const;
   void collect(int kinds, const std::string& prefix, NamedTensors& found) const;
   NamedTensors distinct(int kinds) const;
 
   NamedTensors parameters_, buffers_;
   std::vector<std::unique_ptr<Module>> children_;
-  const Module* parent_ = nullptr;
+  std::vector<Source> sources_;
+  Module* parent_ = nullptr;
+  uint64_t revision_ = 0;
   std::string name_;
   bool training_ = true;
 };

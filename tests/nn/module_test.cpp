@@ -4,6 +4,7 @@
 #include "lockstep/tensor/memory.h"
 #include "lockstep/tensor/random.h"
 #include "tests/support/expect.h"
+#include "tests/support/notices.h"
 
 namespace lockstep::test {
 namespace {
@@ -70,6 +71,70 @@ TEST(Module, ListsAllThatDoesNotFitAndChangesNothing) {
       [&] { model.load_state_dict(state); },
       {"missing: 1.weight", "not in the model: other", "0.weight is f32[2, 3], not f32[3, 2]"}));
   EXPECT_TRUE(same_bits(first.bias, before));
+}
+
+TEST(Module, SaysWhatALoadThatIsNotStrictLeftOut) {
+  using Names = std::vector<std::string>;
+  nn::Module pretrained, renamed, new_head;
+  const auto& body = pretrained.add<nn::Linear>("body", 4, 4, false);
+  pretrained.add<nn::Linear>("head", 4, 1000, false);
+  renamed.add<nn::Linear>("fc", 4, 4, false);
+  const auto& own_body = new_head.add<nn::Linear>("body", 4, 4);
+  const auto& head = new_head.add<nn::Linear>("head", 4, 10, false);
+  Notices notices;
+
+  nn::LoadResult left_out = renamed.load_state_dict(pretrained.state_dict(), false);
+  EXPECT_EQ(left_out.missing_keys, Names{"fc.weight"});
+  EXPECT_EQ(left_out.unexpected_keys, (Names{"body.weight", "head.weight"}));
+  EXPECT_TRUE(contains(notices.take(), {"none of the 2 tensors", "fc.weight", "body.weight"}));
+
+  const Tensor before = head.weight.detach().clone();
+  left_out = new_head.load_state_dict(pretrained.state_dict(), false);
+  EXPECT_EQ(left_out.missing_keys, Names{"body.bias"});
+  EXPECT_EQ(left_out.misshapen_keys, Names{"head.weight"});
+  EXPECT_TRUE(same_bits(own_body.weight, body.weight) && same_bits(head.weight, before));
+  EXPECT_TRUE(contains(notices.take(), {"head.weight is f32[1000, 4], not f32[10, 4]"}));
+
+  new_head.load_state_dict({{"body.weight", body.weight}}, false);
+  EXPECT_EQ(notices.take(), "");
+}
+
+TEST(Module, RefusesByNameAParameterThatIsAViewOfAnother) {
+  const std::vector<std::function<Tensor(const Tensor&)>> views{
+      [](const Tensor& w) { return w.transpose(0, 1); }, [](const Tensor& w) { return w[1]; },
+      [](const Tensor& w) { return w.detach(); },
+      [](const Tensor& w) { return w.detach().transpose(0, 1); }};
+  for (const auto& view : views) {
+    nn::Module model;
+    const auto& encoder = model.add<nn::Linear>("encoder", 3, 2);
+    model.add<nn::Module>("decoder").add_parameter("weight", view(encoder.weight));
+    EXPECT_TRUE(throws([&] { model.parameters(); },
+                       {"\"decoder.weight\" is a view of the parameter \"encoder.weight\""}));
+  }
+}
+
+TEST(Module, TakesCopiesDisjointSlicesAndViewsOfOtherModels) {
+  const nn::Linear other(3, 2);
+  const Tensor flat = randn({4, 4}), columns = randn({4, 4});
+  nn::Module model;
+  const Tensor first = model.add_parameter("a", flat[0]);
+  model.add_parameter("b", flat[1]);
+  model.add_parameter("c", columns.slice(1, 0, 2));
+  model.add_parameter("d", columns.slice(1, 2, 4));
+  model.add_parameter("e", first.clone());
+  model.add_parameter("f", other.weight.transpose(0, 1));
+  EXPECT_EQ(model.parameters().size(), 6U);
+}
+
+TEST(Module, CountsARevisionForWhatIsAddedAnywhereWithin) {
+  TiedModel model;
+  const uint64_t built = model.revision();
+  model.eval();
+  EXPECT_EQ(model.revision(), built);
+  model.body.append<nn::Linear>(4, 4);
+  EXPECT_EQ(model.revision(), built + 1);
+  model.head.add_buffer("seen", zeros({}));
+  EXPECT_EQ(model.revision(), built + 2);
 }
 
 TEST(Layers, StartWithinPyTorchsBounds) {
