@@ -8,7 +8,8 @@
 namespace lockstep {
 namespace {
 
-thread_local bool grad_enabled = true;
+using detail::grad_enabled;
+
 std::atomic<uint64_t> ops_recorded{0};
 
 std::shared_ptr<detail::Node> node_for(const Tensor& tensor) {
@@ -165,6 +166,7 @@ Tensor record(const char* name, Tensor output, std::span<const Tensor> inputs, B
   for (const Tensor& input : inputs) {
     node->inputs.push_back(detail::node_of(input) != nullptr ? input.state().node : nullptr);
   }
+  if (detail::record_hook != nullptr) (*detail::record_hook)(node, inputs);
   // Another handle may be an input's, or one that the closure holds.
   if (output.handle_count() > 1) output = raw::alias(output);
   output.state().node = std::move(node);

@@ -53,6 +53,11 @@ struct Node {
   size_t listener_index = 0;  // For the listener's own use.
 };
 
+// If set, sees each op that this thread records, with the op's inputs. `recompute` sets it.
+using RecordHook = std::function<void(const std::shared_ptr<Node>&, std::span<const Tensor>)>;
+inline thread_local const RecordHook* record_hook = nullptr;
+inline thread_local bool grad_enabled = true;
+
 void add_to_grad(Node& leaf, const Tensor& gradient);
 
 // The node of a tensor that requires a gradient, or null.

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "lockstep/autograd/detail/autocast.h"
 #include "lockstep/autograd/detail/op.h"
 
 namespace lockstep {
@@ -7,8 +8,6 @@ namespace {
 
 using namespace detail;
 using kernels::Matrix;
-
-thread_local DType operand_type = DType::f32;
 
 Matrix flipped(Matrix matrix) {
   matrix.transposed = !matrix.transposed;
@@ -45,7 +44,7 @@ void run_gemm(Device device, const kernels::Gemm& product) {
 
 // [batch, m, k] times [batch, k, n]
 Tensor batched_matmul(const Tensor& left, const Tensor& right) {
-  const DType operands = operand_type;
+  const DType operands = autocast.operands;
   const Tensor a = readable(left, operands), b = readable(right, operands);
   const int64_t batch = a.shape()[0], m = a.shape()[1], k = a.shape()[2], n = b.shape()[2];
   const Tensor y = empty({batch, m, n}, DType::f32, a.device());
@@ -71,13 +70,13 @@ Shape joined(Shape batch, int64_t rows, int64_t columns) {
 
 }  // namespace
 
-Autocast::Autocast(DType operands) : outer_(operand_type) {
+Autocast::Autocast(DType operands) : outer_(autocast.operands) {
   LOCKSTEP_REQUIRE(is_floating(operands), "Autocast takes f32 or bf16, not {}",
                    to_string(operands));
-  operand_type = operands;
+  autocast.operands = operands;
 }
 
-Autocast::~Autocast() { operand_type = outer_; }
+Autocast::~Autocast() { autocast.operands = outer_; }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   raw::require_dtype("matmul", "first factor", a, DType::f32);
@@ -109,7 +108,7 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
       input.shape().back() == k,
       "linear: the input has {} features (shape {}) but the weight expects {} (shape {})",
       input.shape().back(), to_string(input.shape()), k, to_string(weight.shape()));
-  const DType operands = operand_type;
+  const DType operands = autocast.operands;
   const Tensor x = raw::to(dense("linear", input), operands);
   const Tensor w = raw::to(dense("linear", "weight", weight, input), operands);
   const Tensor b = dense_vector("linear", "bias", bias, n, input);
