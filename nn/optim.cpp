@@ -1,17 +1,18 @@
-// An optimizer keeps a table with one segment per parameter, and a step hands that table to one
-// kernel. The table is sent to the device only when it has changed.
+// A fused optimizer keeps a table with one segment per parameter, and a step hands that table to
+// one kernel. The table is sent to the device only when it has changed.
 #include "lockstep/nn/optim.h"
 
-#include <cmath>
-#include <unordered_set>
+#include <algorithm>
 
 #include "lockstep/autograd/detail/node.h"
 #include "lockstep/kernels/detail/activity.h"
+#include "lockstep/nn/detail/settings.h"
 #include "lockstep/tensor/detail/raw.h"
 
 namespace lockstep::nn {
 namespace {
 
+using detail::not_negative;
 using kernels::GroupSettings;
 using kernels::Segment;
 using kernels::UpdateRule;
@@ -28,11 +29,9 @@ float* data_or_null(const Tensor& tensor) {
   return tensor.defined() ? tensor.data<float>() : nullptr;
 }
 
-float not_negative(const char* name, double value) {
-  if (!(value >= 0) || !std::isfinite(static_cast<float>(value))) {
-    fail<InputError>("optimizer: {} must be a finite number, 0 or more, but is {}", name, value);
-  }
-  return static_cast<float>(value);
+// Null if the parameter's state has no such moment.
+float* moment(const std::optional<NamedTensors>& state, ptrdiff_t which) {
+  return state && which < std::ssize(*state) ? state->begin()[which].second.data<float>() : nullptr;
 }
 
 GroupSettings sgd_settings(const SGDOptions& options) {
@@ -47,8 +46,7 @@ GroupSettings sgd_settings(const SGDOptions& options) {
           .nesterov = options.nesterov};
 }
 
-template <class Options>
-GroupSettings adam_settings(const Options& options) {
+GroupSettings adam_settings(const AdamOptions& options) {
   const auto [beta1, beta2] = options.betas;
   if (!(beta1 >= 0 && beta1 < 1 && beta2 >= 0 && beta2 < 1)) {
     fail<InputError>("Adam: the betas must be in [0, 1), but are {} and {}", beta1, beta2);
@@ -61,224 +59,109 @@ GroupSettings adam_settings(const Options& options) {
 
 }  // namespace
 
-struct Optimizer::State {
-  struct Slot {
-    int64_t group;
-    Tensor first, second;
-  };
-
+struct FusedOptimizer::State {
   explicit State(UpdateRule chosen) : rule(chosen) {}
 
-  void add_group(const std::vector<Tensor>& added, double lr, const GroupSettings& settings) {
-    not_negative("lr", lr);
-    std::unordered_set<const void*> seen;
-    for (const Tensor& parameter : parameters) seen.insert(&parameter.state());
-    for (const Tensor& parameter : added) {
-      const auto& node = parameter.state().node;
-      LOCKSTEP_REQUIRE(node != nullptr && node->is_leaf() && parameter.is_contiguous(),
-                       "optimizer: {} is no parameter: it must be contiguous, made by no recorded "
-                       "op, and marked with requires_grad_",
-                       raw::describe(parameter));
-      LOCKSTEP_REQUIRE(seen.insert(&parameter.state()).second,
-                       "optimizer: the parameter {} is listed twice. Give each to one group, once",
-                       raw::describe(parameter));
-    }
-    parameters.insert(parameters.end(), added.begin(), added.end());
-    slots.resize(parameters.size(), {static_cast<int64_t>(groups.size())});
-    rates.push_back(lr);
-    groups.push_back(settings);
-    send_settings();
-  }
-
-  void send_settings() {
-    for (size_t i = 0; i < groups.size(); ++i)
-      groups[i].lr = static_cast<float>(rates[i] * rate_factor);
-    if (steps.defined()) upload_table(groups, steps.device(), group_table);
-  }
-
-  // Makes the state, or moves it to where the parameters now are. That waits for first use, since
-  // a model is often wrapped, and so moved, after its optimizer is built.
-  void settle() {
-    LOCKSTEP_REQUIRE(!parameters.empty(), "optimizer: it was given no parameters");
-    const Device device = parameters[0].device();
-    const auto count = static_cast<int64_t>(parameters.size());
-    if (!steps.defined() || steps.device() != device || steps.numel() != count) {
-      const Tensor earlier = std::exchange(steps, zeros({count}, DType::i64, device));
-      if (earlier.defined()) raw::copy(raw::slice(steps, 0, 0, earlier.numel()), earlier);
-      send_settings();
-    }
-    for (size_t i = 0; i < parameters.size(); ++i) {
-      raw::require_same_device("optimizer", parameters[0], parameters[i]);
-      const auto settle_moment = [&](Tensor& moment, bool is_needed) {
-        if (moment.defined() && moment.device() != device) moment = raw::to(moment, device);
-        if (!moment.defined() && is_needed && parameters[i].requires_grad())
-          moment = zeros_like(parameters[i]);
-      };
-      settle_moment(slots[i].first,
-                    rule != UpdateRule::sgd || groups[slots[i].group].momentum != 0);
-      settle_moment(slots[i].second, rule != UpdateRule::sgd);
-    }
-  }
-
-  void refresh_segments() {
-    bool changed = segments.size() != parameters.size();
-    segments.resize(parameters.size());
-    longest = 0;
-    for (size_t i = 0; i < parameters.size(); ++i) {
-      const lockstep::detail::Node& node = *parameters[i].state().node;
-      const bool moves = node.has_grad && !node.frozen;
-      const Segment segment{parameters[i].data<float>(),
-                            moves ? node.grad.data<float>() : nullptr,
-                            data_or_null(node.used),
-                            data_or_null(slots[i].first),
-                            data_or_null(slots[i].second),
-                            parameters[i].numel(),
-                            slots[i].group};
-      changed |= std::exchange(segments[i], segment) != segment;
-      longest = std::max(longest, segment.count);
-      if (moves) raw::mark_written(parameters[i]);
-    }
-    if (changed) upload_table(segments, steps.device(), segment_table);
-  }
-
-  size_t checked(size_t group) const {
-    LOCKSTEP_REQUIRE(group < groups.size(), "optimizer: there is no group {}, as it has {}", group,
-                     groups.size());
-    return group;
-  }
-
   const UpdateRule rule;
-  std::vector<Tensor> parameters;
-  std::vector<Slot> slots;
-  std::vector<double> rates;
-  double rate_factor = 1;
   std::vector<GroupSettings> groups;
   std::vector<Segment> segments;
   int64_t longest = 0;
-  Tensor steps, group_table, segment_table;  // On the device.
+  Tensor group_table, segment_table;  // On the device.
 };
 
-Optimizer::Optimizer(std::unique_ptr<State> state) : state_(std::move(state)) {}
-Optimizer::~Optimizer() = default;
+FusedOptimizer::FusedOptimizer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+FusedOptimizer::~FusedOptimizer() = default;
 
-void Optimizer::zero_grad() {
-  for (const Tensor& parameter : state_->parameters) parameter.zero_grad();
+void FusedOptimizer::add_sgd_group(const std::vector<Tensor>& parameters,
+                                   const SGDOptions& options) {
+  const GroupSettings group = sgd_settings(options);
+  add_group({parameters, options.lr, "sgd",
+             fmt::format("momentum={}, dampening={}, weight_decay={}, nesterov={}", group.momentum,
+                         group.dampening, group.weight_decay, options.nesterov)});
+  state_->groups.push_back(group);
+  rates_changed();
 }
 
-void Optimizer::step(const Tensor& gradient_scale) {
-  const activity::PhaseScope phase(activity::Phase::optimizer);
-  State& state = *state_;
-  state.settle();
-  if (gradient_scale.defined()) {
-    raw::require_same_device("optimizer step", state.steps, gradient_scale);
-    LOCKSTEP_REQUIRE(gradient_scale.numel() == 1,
-                     "optimizer step: the gradient scale must be one number, but is {}",
-                     raw::describe(gradient_scale));
+void FusedOptimizer::add_adam_group(const std::vector<Tensor>& parameters,
+                                    const AdamOptions& options) {
+  const GroupSettings group = adam_settings(options);
+  add_group({parameters, options.lr, state_->rule == UpdateRule::adam ? "adam" : "adamw",
+             fmt::format("betas=({}, {}), eps={}, weight_decay={}", group.beta1, group.beta2,
+                         group.eps, group.weight_decay)});
+  state_->groups.push_back(group);
+  rates_changed();
+}
+
+NamedTensors FusedOptimizer::initial_state(const Tensor& parameter, size_t group) const {
+  if (state_->rule != UpdateRule::sgd)
+    return {{"exp_avg", zeros_like(parameter)}, {"exp_avg_sq", zeros_like(parameter)}};
+  if (state_->groups[group].momentum == 0) return {};
+  return {{"momentum", zeros_like(parameter)}};
+}
+
+void FusedOptimizer::rates_changed() {
+  std::vector<GroupSettings>& groups = state_->groups;
+  for (size_t i = 0; i < groups.size(); ++i) groups[i].lr = static_cast<float>(lr(i));
+  if (steps_.defined()) upload_table(groups, steps_.device(), state_->group_table);
+}
+
+void FusedOptimizer::refresh_segments() {
+  std::vector<Segment>& segments = state_->segments;
+  bool changed = segments.size() != slots_.size();
+  segments.resize(slots_.size());
+  state_->longest = 0;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const auto& [parameter, group, state] = slots_[i];
+    const lockstep::detail::Node& node = *parameter.state().node;
+    const bool moves = node.has_grad && !node.frozen;
+    const Segment segment{parameter.data<float>(),    moves ? node.grad.data<float>() : nullptr,
+                          data_or_null(node.used),    moment(state, 0),
+                          moment(state, 1),           parameter.numel(),
+                          static_cast<int64_t>(group)};
+    changed |= std::exchange(segments[i], segment) != segment;
+    state_->longest = std::max(state_->longest, segment.count);
+    if (moves) raw::mark_written(parameter);
   }
-  state.refresh_segments();
-  kernels::run(state.steps.device(), &kernels::Table::update,
-               {state.rule, state.steps.numel(), state.longest,
+  if (changed) upload_table(segments, steps_.device(), state_->segment_table);
+}
+
+void FusedOptimizer::step(const Tensor& gradient_scale) {
+  const activity::PhaseScope phase(activity::Phase::optimizer);
+  settle(gradient_scale);
+  refresh_segments();
+  const State& state = *state_;
+  kernels::run(steps_.device(), &kernels::Table::update,
+               {state.rule, steps_.numel(), state.longest,
                 static_cast<const Segment*>(state.segment_table.raw_data()),
                 static_cast<const GroupSettings*>(state.group_table.raw_data()),
-                state.steps.data<int64_t>(), data_or_null(gradient_scale)});
-}
-
-const std::vector<Tensor>& Optimizer::parameters() const { return state_->parameters; }
-size_t Optimizer::group_count() const { return state_->groups.size(); }
-double Optimizer::lr(size_t group) const { return base_lr(group) * lr_factor(); }
-double Optimizer::base_lr(size_t group) const { return state_->rates[state_->checked(group)]; }
-double Optimizer::lr_factor() const { return state_->rate_factor; }
-
-void Optimizer::set_lr(double lr) {
-  for (size_t group = 0; group < group_count(); ++group) set_lr(lr, group);
-}
-
-void Optimizer::set_lr(double lr, size_t group) {
-  not_negative("lr", lr);
-  state_->rates[state_->checked(group)] = lr;
-  state_->send_settings();
-}
-
-void Optimizer::set_lr_factor(double factor) {
-  not_negative("the schedule's factor", factor);
-  if (std::exchange(state_->rate_factor, factor) != factor) state_->send_settings();
-}
-
-NamedTensors Optimizer::state_dict() {
-  state_->settle();
-  NamedTensors tensors{{"steps", state_->steps}};
-  const char* first_name = state_->rule == UpdateRule::sgd ? "momentum" : "exp_avg";
-  for (size_t i = 0; i < state_->slots.size(); ++i) {
-    const State::Slot& slot = state_->slots[i];
-    if (slot.first.defined()) tensors.set(fmt::format("{}.{}", i, first_name), slot.first);
-    if (slot.second.defined()) tensors.set(fmt::format("{}.exp_avg_sq", i), slot.second);
-  }
-  return tensors;
-}
-
-void Optimizer::load_state_dict(const NamedTensors& state) {
-  const NamedTensors own = state_dict();
-  for (const auto& [name, target] : own) {
-    const Tensor* source = state.find(name);
-    if (source != nullptr && source->shape() == target.shape() && source->dtype() == target.dtype())
-      continue;
-    fail<InputError>(
-        "the saved optimizer state does not fit {}: \"{}\" should be {}, but is {}. Use the model "
-        "and optimizer that saved it",
-        describe(), name, raw::describe(target),
-        source != nullptr ? raw::describe(*source) : "missing");
-  }
-  for (const auto& entry : state) {
-    if (own.contains(entry.first)) continue;
-    fail<InputError>(
-        "the saved optimizer state holds \"{}\", which {} has no place for. Use the optimizer that "
-        "saved it, and freeze the same parameters",
-        entry.first, describe());
-  }
-  for (const auto& [name, target] : own) raw::copy(target, state[name]);
-}
-
-std::string Optimizer::describe() const {
-  std::string text;
-  for (size_t i = 0; i < group_count(); ++i) {
-    const GroupSettings& group = state_->groups[i];
-    if (i > 0) text += ", ";
-    text += state_->rule == UpdateRule::sgd
-                ? fmt::format("sgd(lr={}, momentum={}, dampening={}, weight_decay={}, nesterov={})",
-                              state_->rates[i], group.momentum, group.dampening, group.weight_decay,
-                              group.nesterov != 0)
-                : fmt::format("{}(lr={}, betas=({}, {}), eps={}, weight_decay={})",
-                              state_->rule == UpdateRule::adam ? "adam" : "adamw", state_->rates[i],
-                              group.beta1, group.beta2, group.eps, group.weight_decay);
-  }
-  return text;
+                steps_.data<int64_t>(), data_or_null(gradient_scale)});
 }
 
 SGD::SGD(const std::vector<Tensor>& parameters, const SGDOptions& options)
-    : Optimizer(std::make_unique<State>(UpdateRule::sgd)) {
+    : FusedOptimizer(std::make_unique<State>(UpdateRule::sgd)) {
   add_param_group(parameters, options);
 }
 
 void SGD::add_param_group(const std::vector<Tensor>& parameters, const SGDOptions& options) {
-  state_->add_group(parameters, options.lr, sgd_settings(options));
+  add_sgd_group(parameters, options);
 }
 
 Adam::Adam(const std::vector<Tensor>& parameters, const AdamOptions& options)
-    : Optimizer(std::make_unique<State>(UpdateRule::adam)) {
+    : FusedOptimizer(std::make_unique<State>(UpdateRule::adam)) {
   add_param_group(parameters, options);
 }
 
 void Adam::add_param_group(const std::vector<Tensor>& parameters, const AdamOptions& options) {
-  state_->add_group(parameters, options.lr, adam_settings(options));
+  add_adam_group(parameters, options);
 }
 
 AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options)
-    : Optimizer(std::make_unique<State>(UpdateRule::adamw)) {
+    : FusedOptimizer(std::make_unique<State>(UpdateRule::adamw)) {
   add_param_group(parameters, options);
 }
 
 void AdamW::add_param_group(const std::vector<Tensor>& parameters, const AdamWOptions& options) {
-  state_->add_group(parameters, options.lr, adam_settings(options));
+  add_adam_group(parameters, {options.lr, options.betas, options.eps, options.weight_decay});
 }
 
 }  // namespace lockstep::nn

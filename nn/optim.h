@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -31,8 +33,17 @@ struct AdamWOptions {
   double weight_decay = 0.01;
 };
 
-// Updates parameters as PyTorch's optimizers do, in one sweep. A parameter without a gradient is
-// left alone: no decay, no momentum, no step counted. A frozen one has no state either.
+// Parameters that share a rate and other settings.
+struct ParamGroup {
+  std::vector<Tensor> parameters;
+  double base_lr = 1e-3;
+  std::string rule = "custom", settings = {};  // Such as "sgd" and "momentum=0.9".
+  double lr_factor = 1;
+};
+
+// Keeps groups of parameters, their rates and their state. A parameter without a gradient is left
+// alone: no decay, no momentum, no step counted. A frozen one has no state either. For a rule of
+// your own, see custom_optim.h.
 class Optimizer {
  public:
   virtual ~Optimizer();
@@ -42,15 +53,18 @@ class Optimizer {
   void zero_grad();
   // `gradient_scale`, one f32 on the parameters' device, multiplies each gradient as it is read.
   // If it is not finite, the step changes nothing.
-  void step(const Tensor& gradient_scale = {});
+  virtual void step(const Tensor& gradient_scale = {}) = 0;
+  // Whether a step never waits for the GPU, so that a CUDA graph can record it.
+  virtual bool is_capturable() const { return false; }
 
   // Every group's parameters, in order.
   const std::vector<Tensor>& parameters() const;
   size_t group_count() const;
+  const ParamGroup& param_group(size_t group) const;
   double lr(size_t group = 0) const;
   // lr is the product of these two, which set_lr and set_lr_factor set.
-  double base_lr(size_t group = 0) const;
-  double lr_factor() const;
+  double base_lr(size_t group = 0) const { return param_group(group).base_lr; }
+  double lr_factor() const { return param_group(0).lr_factor; }
   void set_lr(double lr);  // Of every group.
   void set_lr(double lr, size_t group);
   // Multiplies every group's rate, in place of the last factor given:
@@ -58,31 +72,84 @@ class Optimizer {
   // follows it.
   void set_lr_factor(double factor);
 
-  // The live state: "steps", and per parameter "N.momentum", or "N.exp_avg" and "N.exp_avg_sq".
+  // Per parameter, the live "N.momentum", or "N.exp_avg" and "N.exp_avg_sq"; each one's count of
+  // "steps"; and "rates", the bits of each group's base_lr and lr_factor as i64.
   NamedTensors state_dict();
+  // The optimizer must have the groups of the one that saved it. Without "rates" it keeps its own.
   void load_state_dict(const NamedTensors& state);
+  // Makes `value` a part of state_dict, and so of checkpoints, and returns it. The name has no dot.
+  Tensor add_state(const std::string& name, Tensor value);
   // The rule and each group's settings, such as "sgd(lr=0.05, momentum=0.9, ...)".
   std::string describe() const;
 
  protected:
+  struct Slot {
+    Tensor parameter;
+    size_t group;
+    std::optional<NamedTensors> state = {};
+  };
+
+  Optimizer();
+  explicit Optimizer(const std::vector<Tensor>& parameters);
+  // One that speaks for the groups of others.
+  explicit Optimizer(const std::vector<Optimizer*>& parts);
+
+  void add_group(ParamGroup group);
+  // What a parameter's state is before its first step. The names have no dot.
+  virtual NamedTensors initial_state(const Tensor& parameter, size_t group) const;
+  virtual void rates_changed() {}
+  // Makes the state, or moves it to where the parameters now are, and checks the scale. That waits
+  // for first use, since a model is often wrapped, and so moved, after its optimizer is built.
+  void settle(const Tensor& gradient_scale = {});
+
+  std::vector<Slot> slots_;
+  Tensor steps_;  // By slot, on the parameters' device.
+
+ private:
+  std::pair<Optimizer*, size_t> owner_of(size_t group) const;
+  void make_room_for(const NamedTensors& state);
+  void require_fit(const NamedTensors& state, const NamedTensors& own) const;
+
+  std::vector<Optimizer*> parts_{this};
+  std::vector<ParamGroup> groups_;
+  NamedTensors added_state_;
+  mutable std::vector<Tensor> listed_;
+};
+
+// PyTorch's rules that one kernel applies to all parameters, in one sweep.
+class FusedOptimizer : public Optimizer {
+ public:
+  ~FusedOptimizer() override;
+  void step(const Tensor& gradient_scale = {}) override;
+  bool is_capturable() const override { return true; }
+
+ protected:
   struct State;
-  explicit Optimizer(std::unique_ptr<State> state);
+  explicit FusedOptimizer(std::unique_ptr<State> state);
+  void add_sgd_group(const std::vector<Tensor>& parameters, const SGDOptions& options);
+  void add_adam_group(const std::vector<Tensor>& parameters, const AdamOptions& options);
+
+ private:
+  NamedTensors initial_state(const Tensor& parameter, size_t group) const override;
+  void rates_changed() override;
+  void refresh_segments();
+
   std::unique_ptr<State> state_;
 };
 
-class SGD : public Optimizer {
+class SGD : public FusedOptimizer {
  public:
   explicit SGD(const std::vector<Tensor>& parameters, const SGDOptions& options = {});
   void add_param_group(const std::vector<Tensor>& parameters, const SGDOptions& options);
 };
 
-class Adam : public Optimizer {
+class Adam : public FusedOptimizer {
  public:
   explicit Adam(const std::vector<Tensor>& parameters, const AdamOptions& options = {});
   void add_param_group(const std::vector<Tensor>& parameters, const AdamOptions& options);
 };
 
-class AdamW : public Optimizer {
+class AdamW : public FusedOptimizer {
  public:
   explicit AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options = {});
   void add_param_group(const std::vector<Tensor>& parameters, const AdamWOptions& options);
