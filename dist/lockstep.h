@@ -11,6 +11,7 @@
 #include "lockstep/dist/trainer.h"
 #include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os.h"
 #include "lockstep/nn/data/idx.h"
 #include "lockstep/nn/data/loader.h"
 #include "lockstep/nn/dropout.h"

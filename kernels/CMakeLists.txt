@@ -1,4 +1,5 @@
-lockstep_sources(lockstep_core *.cpp detail/*.cpp cpu/*.cpp os/system.cpp)
+lockstep_sources(lockstep_core *.cpp detail/*.cpp cpu/*.cpp os/file.cpp os/loader.cpp os/process.cpp
+                 os/system.cpp)
 # At -O2, GCC vectorizes only loops whose length it knows.
 set_source_files_properties(cpu/strided.cpp cpu/indexing.cpp DIRECTORY ${PROJECT_SOURCE_DIR}
                             PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

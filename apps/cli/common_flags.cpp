@@ -5,6 +5,7 @@
 
 #include "apps/cli/command.h"
 #include "lockstep/dist/launch.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::cli {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 Flag& variable_flag(Command& command, const char* name, const char* variable,
                     const std::string& help) {
   return command.custom(name, help + " [" + variable + "]",
-                        [variable](const std::string& text) { setenv(variable, text.c_str(), 1); });
+                        [variable](const std::string& text) { os::set_variable(variable, text); });
 }
 
 }  // namespace

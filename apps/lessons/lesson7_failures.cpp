@@ -1,9 +1,8 @@
 // Lesson 7: a slow, a dead and a mismatched rank all make the others wait, and can be told apart.
 // See docs/lessons/7-failures.md.
 
-#include <unistd.h>
-
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 
 #include "apps/cli/refuse.h"
@@ -54,7 +53,7 @@ static void expect_error(const dist::ProcessGroup& group, std::string_view words
 static void dead(const dist::ProcessGroup& group) {
   if (group.rank() == kCulprit) {
     std::this_thread::sleep_for(std::chrono::milliseconds(300));
-    _exit(0);
+    std::_Exit(0);
   }
   expect_error(group, "rank 1", [&] { group.all_reduce(ones({1000})); });
 }

@@ -18,7 +18,7 @@ compile() {
     -DFMT_HEADER_ONLY -DLOCKSTEP_VARIANT=baseline -DEIGEN_FAST_MATH=0 -DLOCKSTEP_SOURCE_DIR="\"$PWD\""
 }
 compile vector -O2 kernels/cpu/vector/*.cpp
-compile rest -O0 kernels/{.,detail,cpu}/*.cpp kernels/os/system.cpp kernels/cuda/absent.cpp tensor/{.,*}/*.cpp \
+compile rest -O0 kernels/{.,detail,cpu}/*.cpp kernels/os/{file,process,system}.cpp kernels/cuda/absent.cpp tensor/{.,*}/*.cpp \
   autograd/{.,ops}/*.cpp nn/*.cpp
 compile tests -O0 tests/ops/*.cpp tests/support/{expect,files}.cpp src/gtest-all.cc src/gtest_main.cc
 aarch64-linux-gnu-g++ -static $out/*.o -o $out/ops_test

@@ -1,16 +1,15 @@
 // `lockstep bench step`: times Trainer's step, with every check on, on batches made beforehand.
 
 #include <fmt/format.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
-#include <fstream>
 #include <numeric>
 
 #include "apps/cli/refuse.h"
 #include "apps/commands/commands.h"
 #include "apps/commands/train/setup.h"
+#include "lockstep/kernels/os.h"
 #include "lockstep/tensor/memory.h"
 
 namespace lockstep::apps {
@@ -26,22 +25,7 @@ struct BenchStepFlags : StepFlags {
   bool with_loader = false;
 };
 
-double peak_resident_mib() {
-#if defined(__linux__) && !defined(LOCKSTEP_PORTABLE)
-  // Linux's ru_maxrss also counts the program that this process was forked from.
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("VmHWM:")) return std::stod(line.substr(6)) / 1024;
-  }
-#endif
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-#ifdef __APPLE__
-  return static_cast<double>(usage.ru_maxrss) / (1 << 20);
-#else
-  return static_cast<double>(usage.ru_maxrss) / 1024;
-#endif
-}
+double peak_resident_mib() { return static_cast<double>(os::peak_resident_bytes()) / (1 << 20); }
 
 // In milliseconds, sorted.
 std::vector<float> time_steps(const std::function<void()>& step, int64_t count) {

@@ -1,25 +1,24 @@
 #include <fmt/format.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 
 #include "apps/commands/doctor/doctor.h"
 #include "lockstep/kernels/gpu.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps::doctor {
 namespace {
 
 // What Docker gives a container, and too little for NCCL.
 constexpr uintmax_t kSmallSharedMemory = 64 << 20;
-constexpr rlim_t kFewOpenFiles = 1024;
+constexpr uint64_t kFewOpenFiles = 1024;
 
 std::string in_mebibytes(uintmax_t bytes) { return fmt::format("{} MiB", bytes >> 20); }
 
 void examine_cpu(const dist::Settings& settings, Examination& seen) {
   const int usable = usable_cores();
-  const long online = sysconf(_SC_NPROCESSORS_ONLN);
+  const int online = os::online_cores();
   seen.rows.push_back({"cores", fmt::format("{} usable of {}", usable, online)});
   seen.rows.push_back({"instruction set", cpu_variant()});
 
@@ -83,7 +82,7 @@ void examine_gpus(const dist::Settings& settings, Examination& seen) {
 void examine_shared_memory(Examination& seen) {
   std::error_code error;
   const uintmax_t free = std::filesystem::space("/dev/shm", error).available;
-  const bool writable = access("/dev/shm", W_OK) == 0;
+  const bool writable = !os::check_writable("/dev/shm");
   const std::string state = error      ? "absent"
                             : writable ? in_mebibytes(free) + " free"
                                        : "read-only";
@@ -94,14 +93,11 @@ void examine_shared_memory(Examination& seen) {
 }
 
 void examine_open_files(Examination& seen) {
-  rlimit files{};
-  getrlimit(RLIMIT_NOFILE, &files);
-  seen.rows.push_back({"open files", files.rlim_cur == RLIM_INFINITY
-                                         ? "no limit"
-                                         : fmt::format("at most {}", files.rlim_cur)});
-  if (files.rlim_cur >= kFewOpenFiles) return;
+  const std::optional<uint64_t> limit = os::open_file_limit();
+  seen.rows.push_back({"open files", limit ? fmt::format("at most {}", *limit) : "no limit"});
+  if (!limit || *limit >= kFewOpenFiles) return;
   seen.findings.push_back(
-      {fmt::format("A process may open only {} files, and each peer takes some.", files.rlim_cur),
+      {fmt::format("A process may open only {} files, and each peer takes some.", *limit),
        "Run `ulimit -n 4096` before a job of many ranks."});
 }
 

@@ -1,7 +1,5 @@
 #include "apps/commands/predict/generate.h"
 
-#include <unistd.h>
-
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -12,6 +10,7 @@
 #include "apps/models/gpt/sampling.h"
 #include "apps/models/gpt/weights.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
 namespace {
@@ -48,7 +47,7 @@ class TextPrinter {
     shown += on_terminal_ && is_control ? kReplacement : std::string_view(&letter, 1);
   }
 
-  const bool on_terminal_ = isatty(STDOUT_FILENO) != 0;
+  const bool on_terminal_ = os::terminal_columns(stdout).has_value();
   std::string held_;
 };
 

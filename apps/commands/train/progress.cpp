@@ -1,14 +1,13 @@
 #include "apps/commands/train/progress.h"
 
 #include <fmt/format.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
 namespace {
@@ -24,18 +23,13 @@ std::string clock_time(double seconds) {
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
-size_t terminal_columns() {
-  winsize size{};
-  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
-
 }  // namespace
 
 ProgressBar::ProgressBar(int64_t first_step, int64_t total_steps, int64_t steps_per_epoch)
     : first_step_(first_step),
       total_steps_(total_steps),
       steps_per_epoch_(steps_per_epoch),
-      on_terminal_(isatty(STDERR_FILENO) != 0) {
+      on_terminal_(os::terminal_columns(stderr).has_value()) {
   if (!on_terminal_) return;
   set_log_sink(
       [](std::string_view message) { show_progress(fmt::format("{}{}\n", kEraseLine, message)); });
@@ -57,7 +51,7 @@ void ProgressBar::update(int64_t step, double loss) {
 
   const std::string text = status(step, std::chrono::duration<double>(now - started_).count());
   if (on_terminal_) {
-    const size_t columns = terminal_columns() - 1;
+    const size_t columns = os::terminal_columns(stderr).value_or(80) - 1;
     const size_t width = std::clamp(columns, text.size() + 8, text.size() + 33) - text.size() - 3;
     const auto filled = static_cast<size_t>(static_cast<double>(width) * static_cast<double>(step) /
                                             static_cast<double>(total_steps_));

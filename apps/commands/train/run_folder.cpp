@@ -1,9 +1,8 @@
 #include "apps/commands/train/run_folder.h"
 
 #include <fmt/compile.h>
-#include <sys/file.h>
-#include <unistd.h>
 
+#include <cerrno>
 #include <cmath>
 #include <cstring>
 #include <fstream>
@@ -33,9 +32,10 @@ const char* file_of_a_run(const fs::path& folder) {
 
 // The ranks of a run that was just killed may take a moment to go. A file system that has no locks
 // gives no protection.
-bool lock_out_other_runs(FILE* file) {
+bool lock_out_other_runs(os::File& file) {
   for (int attempt = 0; attempt < 40; ++attempt) {
-    if (flock(fileno(file), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
+    if (file.lock(/*wait=*/false) || os::last_error() != std::errc::operation_would_block)
+      return true;
     std::this_thread::sleep_for(50ms);
   }
   return false;
@@ -83,7 +83,7 @@ RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(nullptr, 
   if (error) refuse("--out: cannot make the folder {}: {}", path_.string(), error.message());
   metrics_.reset(std::fopen((path_ / kMetricsFile).c_str(), "a"));
   if (!metrics_) refuse("--out: cannot write in {}: {}", path_.string(), std::strerror(errno));
-  if (!lock_out_other_runs(metrics_.get())) {
+  if (!lock_out_other_runs(on_disk_.emplace(path_ / kMetricsFile, os::File::Mode::append))) {
     refuse("another run is writing to {}. Stop it, or choose another --out", path_.string());
   }
 }
@@ -103,7 +103,7 @@ void RunFolder::clear(const fs::path& init) const {
 
 std::optional<double> RunFolder::continue_after(int64_t step) {
   std::optional<double> last_loss;
-  off_t kept = 0;
+  size_t kept = 0;
   std::ifstream old(path_ / kMetricsFile);
   for (std::string line; std::getline(old, line) && !old.eof();) {
     long long number = 0;
@@ -111,9 +111,9 @@ std::optional<double> RunFolder::continue_after(int64_t step) {
     const int fields = std::sscanf(line.c_str(), "{\"step\": %lld, \"loss\": %lf", &number, &loss);
     if (fields < 1 || number > step) break;
     last_loss = fields == 2 ? loss : NAN;
-    kept += static_cast<off_t>(line.size()) + 1;
+    kept += line.size() + 1;
   }
-  if (ftruncate(fileno(metrics_.get()), kept) != 0) refuse_write();
+  if (!on_disk_->resize(kept)) refuse_write();
   events_.emplace(path_, step + 1);
   return last_loss;
 }
@@ -147,7 +147,7 @@ void RunFolder::flush() {
 
 void RunFolder::sync() {
   flush();
-  if (fsync(fileno(metrics_.get())) != 0 && errno != EINVAL) refuse_write();
+  if (!on_disk_->sync()) refuse_write();
 }
 
 void RunFolder::refuse_write() const {

@@ -9,6 +9,7 @@
 
 #include "apps/commands/train/tensorboard.h"
 #include "lockstep/dist/trainer.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
 
@@ -54,6 +55,7 @@ class RunFolder {
   [[noreturn]] void refuse_write() const;
 
   std::filesystem::path path_;
+  std::optional<os::File> on_disk_;  // The metrics again, to lock, cut and sync them.
   std::unique_ptr<FILE, int (*)(FILE*)> metrics_;
   std::optional<TensorBoardWriter> events_;
   std::string line_;

@@ -1,15 +1,9 @@
 #include "apps/data/text/mapped_tokens.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cstdlib>
 #include <cstring>
 
 #include "apps/cli/refuse.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
 namespace {
@@ -24,70 +18,55 @@ constexpr size_t kTokensPerWrite = 1 << 18;
 // removes the name; those that were waiting have it open by then. One that comes later starts anew.
 class SharedTokenFile {
  public:
-  explicit SharedTokenFile(fs::path path) : path_(std::move(path)) {
-    file_ = open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-    require(file_ >= 0);
+  explicit SharedTokenFile(fs::path path)
+      : path_(std::move(path)), file_(path_, os::File::Mode::share_private) {
+    require(static_cast<bool>(file_));
+    if (!file_.belongs_to_this_user()) {
+      refuse<Error>("{} belongs to another user. Set TMPDIR to a folder of your own",
+                    path_.string());
+    }
+    require(file_.lock(/*wait=*/true));
   }
   ~SharedTokenFile() {
-    if (locked_) unlink(path_.c_str());
-    flock(file_, LOCK_UN);  // Closing would not unlock it while it is mapped.
-    close(file_);
+    std::error_code gone;
+    fs::remove(path_, gone);
   }
   SharedTokenFile(const SharedTokenFile&) = delete;
   SharedTokenFile& operator=(const SharedTokenFile&) = delete;
 
-  // Waits for the lock, and says whether the tokens are there. If not, the file is left empty.
-  bool lock() {
-    if (status().st_uid != geteuid()) {
-      refuse<Error>("{} belongs to another user. Set TMPDIR to a folder of your own",
-                    path_.string());
-    }
-    while (flock(file_, LOCK_EX) != 0) require(errno == EINTR);
-    locked_ = true;
-    int32_t last = 0;
-    const off_t last_at = status().st_size - static_cast<off_t>(sizeof last);
-    if (pread(file_, &last, sizeof last, last_at) > 0 && last == kTokensComplete) return true;
-    require(ftruncate(file_, 0) == 0);
-    return false;
+  // Nothing unless they are all there.
+  std::optional<Bytes> tokens() const {
+    const size_t size = file_.size().value_or(0);
+    if (size < sizeof kTokensComplete) return std::nullopt;
+    const std::shared_ptr<char> data = file_.map(size, /*writable=*/false);
+    require(data != nullptr);
+    const Bytes bytes(data.get(), size - sizeof kTokensComplete, data);
+    if (std::memcmp(bytes.data() + bytes.size(), &kTokensComplete, sizeof kTokensComplete) != 0)
+      return std::nullopt;
+    return bytes;
   }
 
-  void append(const std::vector<int32_t>& tokens) {
-    for (auto rest = std::as_bytes(std::span(tokens)); !rest.empty();) {
-      const ssize_t written = write(file_, rest.data(), rest.size());
-      require(written >= 0 || errno == EINTR);
-      if (written > 0) rest = rest.subspan(written);
-    }
-  }
-
-  Bytes map() const {
-    const auto size = static_cast<size_t>(status().st_size);
-    void* data = mmap(nullptr, size, PROT_READ, MAP_SHARED, file_, 0);
-    require(data != MAP_FAILED);
-    return {static_cast<char*>(data), size - sizeof kTokensComplete,
-            std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); })};
+  void clear() const { require(file_.resize(0)); }
+  void append(std::span<const int32_t> tokens) const {
+    require(file_.write({reinterpret_cast<const char*>(tokens.data()), tokens.size_bytes()}));
   }
 
  private:
-  struct stat status() const {
-    struct stat found{};
-    require(fstat(file_, &found) == 0);
-    return found;
-  }
   void require(bool succeeded) const {
     if (succeeded) return;
+    const std::error_code cause = os::last_error();
     refuse<Error>(
         "cannot keep the text's tokens in {}: {}. Set TMPDIR to a folder with room for them",
-        path_.string(), std::strerror(errno));
+        path_.string(), cause.message());
   }
 
   fs::path path_;
-  int file_ = -1;
-  bool locked_ = false;
+  os::File file_;
 };
 
 // The same for the same text and tokenizer.
 fs::path shared_token_path(std::string_view text, const Vocabulary& vocabulary) {
-  uint64_t key = geteuid();
+  uint64_t key = os::user_id();
   const auto mix = [&](std::string_view bytes) {
     key = key * 0x9E3779B97F4A7C15 + std::hash<std::string_view>()(bytes);
   };
@@ -98,15 +77,15 @@ fs::path shared_token_path(std::string_view text, const Vocabulary& vocabulary) 
   for (const std::string& token : vocabulary.tokens) mix(token);
   mix_all(vocabulary.merges);
   mix_all(vocabulary.special);
-  const char* folder = std::getenv("TMPDIR");
-  return fs::path(folder && *folder ? folder : "/tmp") / fmt::format("lockstep-tokens-{:x}", key);
+  return os::temp_folder() / fmt::format("lockstep-tokens-{:x}", key);
 }
 
 }  // namespace
 
 StoredArray mapped_tokens(std::string_view text, const Tokenizer& tokenizer) {
-  SharedTokenFile file(shared_token_path(text, tokenizer.vocabulary()));
-  if (!file.lock()) {
+  const SharedTokenFile file(shared_token_path(text, tokenizer.vocabulary()));
+  if (!file.tokens()) {
+    file.clear();
     std::vector<int32_t> held;
     tokenizer.encode(text, [&](std::span<const int32_t> tokens) {
       held.insert(held.end(), tokens.begin(), tokens.end());
@@ -117,7 +96,7 @@ StoredArray mapped_tokens(std::string_view text, const Tokenizer& tokenizer) {
     held.push_back(kTokensComplete);
     file.append(held);
   }
-  const Bytes bytes = file.map();
+  const Bytes bytes = file.tokens().value();
   return {{Encoding::i32, {static_cast<int64_t>(bytes.size() / sizeof(int32_t))}}, bytes};
 }
 
