@@ -17,7 +17,7 @@ class PhaseScope;
 namespace lockstep::dist {
 
 namespace detail {
-class Reducer;
+class LossWeight;
 }
 
 // The part of DistributedDataParallel that does not depend on the model's type.
@@ -40,7 +40,7 @@ class Replica {
     NoSync& operator=(const NoSync&) = delete;
 
    private:
-    detail::Reducer& reducer_;
+    detail::LossWeight& weight_;
     bool outer_;
   };
   NoSync no_sync() { return NoSync(*this); }
@@ -76,7 +76,7 @@ class Replica {
  private:
   nn::Module& model_;
   ProcessGroup group_;
-  std::unique_ptr<detail::Reducer> reducer_;
+  std::unique_ptr<detail::LossWeight> weight_;
 };
 
 // Keeps one model the same on all ranks. Wrapping is collective: it checks that the ranks built the

@@ -4,34 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/dist/settings.h"
-#include "lockstep/tensor/tensor.h"
+#include "lockstep/dist/types.h"
 
 namespace lockstep::dist {
 
 namespace detail {
 class Group;
 struct Call;
-struct Job;
+struct QueuedCall;
 }  // namespace detail
-
-// The line of the program that called a collective, for error messages.
-struct CallSite {
-  static constexpr CallSite here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
-    return {file, line};
-  }
-  const char* file = "";  // A literal.
-  int line = 0;
-};
-
-// The mean of integers is rounded toward zero. A NaN wins in min and max.
-enum class ReduceOp : uint8_t { sum, mean, min, max };
-
-// A tensor to send to, or to receive from, one rank.
-struct Message {
-  int peer;
-  Tensor tensor;
-};
 
 // A collective that has been queued. The group keeps its tensors alive until it has finished, even
 // if this handle is dropped; the caller leaves their elements alone until wait() returns.
@@ -41,7 +22,7 @@ class Work {
   Work(const Work&) = default;
   Work(Work&&) = default;
   Work& operator=(Work other) noexcept {
-    job_.swap(other.job_);
+    call_.swap(other.call_);
     group_.swap(other.group_);
     return *this;
   }
@@ -54,27 +35,7 @@ class Work {
  private:
   friend class ProcessGroup;
   std::shared_ptr<detail::Group> group_;
-  std::shared_ptr<detail::Job> job_;  // Must go before its group does.
-};
-
-struct RankInfo {
-  std::string host;
-  int machine = 0;  // Ranks with the same number share one. Counted from 0.
-  int pid = 0;
-  int local_rank = 0;
-  std::string device;  // "cpu" or "cuda:1"
-};
-
-// What rank setup decided.
-struct GroupInfo {
-  Settings settings;
-  std::vector<RankInfo> ranks;
-  int local_world_size = 1;
-  Device device = Device::cpu;
-  Backend backend = Backend::shm;  // Never automatic. shm uses TCP between machines.
-  Progress progress = Progress::caller;
-  std::string device_reason, backend_reason;
-  std::string reduces_on;  // Such as "the CPU, through shared memory".
+  std::shared_ptr<detail::QueuedCall> call_;  // Must go before its group does.
 };
 
 // A cheap handle to all the ranks of a job; the last copy says goodbye to them. Every rank calls

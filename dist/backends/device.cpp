@@ -5,7 +5,7 @@
 #include <map>
 
 #include "lockstep/dist/backends/gpu.h"
-#include "lockstep/kernels/detail/check.h"
+#include "lockstep/dist/wire/gather.h"
 #include "lockstep/kernels/detail/gpu_runtime.h"
 #include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/log.h"
@@ -14,34 +14,17 @@ namespace lockstep::dist::detail {
 namespace {
 
 struct GpuOffer {
-  std::string insists;  // Not empty if this rank was told to use a GPU.
+  uint8_t insists = 0;  // This rank was told to use a GPU.
   std::string problem;  // Why it has none.
-  std::string index, uuid;
-  std::string nccl_version, nccl_problem;
+  int32_t index = 0;
+  std::string uuid, nccl_version, nccl_problem;
   std::string nccl_host;  // NCCL takes ranks with different NCCL_HOSTIDs for different machines.
+  auto fields() {
+    return std::tie(insists, problem, index, uuid, nccl_version, nccl_problem, nccl_host);
+  }
 };
 
-constexpr std::string GpuOffer::* kOfferFields[] = {
-    &GpuOffer::insists,      &GpuOffer::problem,      &GpuOffer::index,    &GpuOffer::uuid,
-    &GpuOffer::nccl_version, &GpuOffer::nccl_problem, &GpuOffer::nccl_host};
-constexpr char kOfferSeparator = '\x1f';
 constexpr const char* kCpuWasAsked = "the CPU was asked for";
-
-std::vector<GpuOffer> exchange_offers(const SetupContext& context, const GpuOffer& own) {
-  std::string packed;
-  for (const auto field : kOfferFields) packed += (own.*field).substr(0, 500) + kOfferSeparator;
-  std::vector<GpuOffer> offers;
-  for (const std::string& text : context.all_gather(packed)) {
-    GpuOffer& offer = offers.emplace_back();
-    size_t start = 0;
-    for (const auto field : kOfferFields) {
-      const size_t end = text.find(kOfferSeparator, start);
-      offer.*field = text.substr(start, end - start);
-      start = end + 1;
-    }
-  }
-  return offers;
-}
 
 std::vector<int> usable_cards() {
   std::vector<int> indices;
@@ -80,12 +63,10 @@ GpuOffer make_offer(const GroupInfo& info) {
     return {.problem = kCpuWasAsked};
   }
   GpuOffer offer;
-  if (settings.device == Device::cuda || wants_nccl || !settings.devices.empty()) {
-    offer.insists = "yes";
-  }
+  offer.insists = settings.device == Device::cuda || wants_nccl || !settings.devices.empty();
   try {
     const gpu::Card& card = card_for_rank(info);
-    offer.index = std::to_string(card.index);
+    offer.index = card.index;
     offer.uuid = card.uuid;
   } catch (const Error& error) {
     offer.problem = error.what();
@@ -145,7 +126,7 @@ void tell_once(const GroupInfo& info, const std::string& message) {
 }
 
 void settle_on_cpu(GroupInfo& info, const std::vector<GpuOffer>& offers, const std::string& why) {
-  if (!first_complaint(offers, &GpuOffer::insists).empty()) {
+  if (std::any_of(offers.begin(), offers.end(), std::mem_fn(&GpuOffer::insists))) {
     fail<InputError>("a GPU was asked for, but {}", why);
   }
   info.device = Device::cpu;
@@ -160,11 +141,10 @@ void settle_on_cpu(GroupInfo& info, const std::vector<GpuOffer>& offers, const s
 void settle_on_gpu(GroupInfo& info, const std::vector<GpuOffer>& offers) {
   kernels::gpu_runtime();  // If the card is full or busy, this is the place to learn it.
   info.device = Device::cuda;
-  info.device_reason = offers[info.settings.rank].insists.empty()
-                           ? "every rank has a GPU that works"
-                           : "a GPU was asked for";
+  info.device_reason = offers[info.settings.rank].insists ? "a GPU was asked for"
+                                                          : "every rank has a GPU that works";
   for (size_t rank = 0; rank < offers.size(); ++rank) {
-    info.ranks[rank].device = "cuda:" + offers[rank].index;
+    info.ranks[rank].device = fmt::format("cuda:{}", offers[rank].index);
   }
   if (const size_t cards = usable_cards().size();
       offers.size() == 1 && cards > 1 && info.settings.devices.empty()) {
@@ -205,7 +185,7 @@ std::unique_ptr<Engine> choose_engine(const SetupContext& context,
 }  // namespace
 
 std::unique_ptr<Engine> set_up_device(const SetupContext& context) {
-  const std::vector<GpuOffer> offers = exchange_offers(context, make_offer(context.info));
+  const std::vector<GpuOffer> offers = gather_values(context, make_offer(context.info));
   if (const std::string why = first_complaint(offers, &GpuOffer::problem); !why.empty()) {
     settle_on_cpu(context.info, offers, why);
     return nullptr;

@@ -7,7 +7,7 @@
 
 #include "lockstep/dist/backends/gpu.h"
 #include "lockstep/dist/backends/stream_operation.h"
-#include "lockstep/kernels/detail/check.h"
+#include "lockstep/dist/wire/gather.h"
 #include "lockstep/tensor/detail/raw.h"
 
 namespace lockstep::dist::detail {
@@ -19,19 +19,10 @@ double steady_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// The id is binary, and the ranks exchange text.
 Communicator::Id share_nccl_id(const SetupContext& context) {
-  std::string text;
-  if (context.info.settings.rank == 0) {
-    for (const char byte : kernels::gpu_runtime().make_communicator_id()) {
-      text += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-    }
-  }
-  text = context.all_gather(text).front();
-  Communicator::Id id;
-  for (size_t i = 0; i < id.size(); ++i) {
-    id[i] = static_cast<char>(std::stoi(text.substr(2 * i, 2), nullptr, 16));
-  }
+  Communicator::Id id{};
+  if (context.info.settings.rank == 0) id = kernels::gpu_runtime().make_communicator_id();
+  gather_values(context, std::string(id.begin(), id.end())).front().copy(id.data(), id.size());
   return id;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lockstep/dist/process_group.h"
+#include "lockstep/dist/types.h"
 
 // The arithmetic of reductions. It runs on the calling thread, which may be the communication
 // thread, and on bytes of any alignment.

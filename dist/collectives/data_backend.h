@@ -53,9 +53,8 @@ struct SetupContext {
   // Complete but for `device`, its reason and the ranks' devices. If an engine moves the data,
   // setup also overwrites `backend`, `backend_reason` and `reduces_on`.
   GroupInfo& info;
-  // Every rank's text, by rank; up to 4 KiB each. All ranks make the same number of calls, each a
-  // round trip to rank 0. Exceptions that leave setup reach the other ranks as the job's failure.
-  std::function<std::vector<std::string>(const std::string&)> all_gather;
+  // For gather_values. Exceptions that leave setup reach the other ranks as the job's failure.
+  std::function<std::vector<std::string>(const std::string&, CallSite)> all_gather_text;
   // Throws the job's failure, if it has failed. Any thread may call it while the engine lives.
   std::function<void()> check = [] {};
 };

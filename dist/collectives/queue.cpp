@@ -27,7 +27,7 @@ constexpr int64_t kSetupSequence = -1'000'000;
 constexpr activity::Event kBlockingCall{activity::Event::Kind::call, "waiting"};
 constexpr activity::Event kPassingCall{activity::Event::Kind::call, "moving data"};
 
-void trace_collective(const Job& job) {
+void trace_collective(const QueuedCall& job) {
   activity::Tracer* tracer = activity::tracer.load(std::memory_order_acquire);
   if (tracer == nullptr) return;
   const Call& call = job.call;
@@ -93,9 +93,9 @@ void Queue::open_for_program(Pace pace, std::shared_ptr<Engine> host,
   sequence_ = 0;
 }
 
-std::shared_ptr<Job> Queue::enqueue(Call call) {
+std::shared_ptr<QueuedCall> Queue::enqueue(Call call) {
   health_.throw_if_failed();
-  auto job = std::make_shared<Job>(std::move(call), rank_, world_size_);
+  auto job = std::make_shared<QueuedCall>(std::move(call), rank_, world_size_);
   Signature& signature = job->call.signature;
   if (signature.op != Op::exchange) signature.sequence = sequence_ + 1;
   if (signature.op != Op::barrier) {
@@ -115,7 +115,7 @@ std::shared_ptr<Job> Queue::enqueue(Call call) {
 
 void Queue::run(Call call) {
   const activity::Span span(kBlockingCall);
-  std::shared_ptr<Job> job;
+  std::shared_ptr<QueuedCall> job;
   {
     const Turn turn(*this);
     job = enqueue(std::move(call));
@@ -124,7 +124,7 @@ void Queue::run(Call call) {
   if (job->operation) job->operation->join();
 }
 
-std::shared_ptr<Job> Queue::submit(Call call) {
+std::shared_ptr<QueuedCall> Queue::submit(Call call) {
   const activity::Span span(kPassingCall);
   const Turn turn(*this);
   auto job = enqueue(std::move(call));
@@ -136,7 +136,7 @@ std::shared_ptr<Job> Queue::submit(Call call) {
   return job;
 }
 
-void Queue::wait(Job& job) {
+void Queue::wait(QueuedCall& job) {
   if (!job.is_done()) {
     const activity::Span span(kBlockingCall);
     const Turn turn(*this);
@@ -145,7 +145,7 @@ void Queue::wait(Job& job) {
   if (job.operation) job.operation->join();
 }
 
-bool Queue::test(Job& job) {
+bool Queue::test(QueuedCall& job) {
   if (!job.is_done() && !pace_.use_thread) poll();
   if (job.is_done()) return true;
   health_.throw_if_failed();
@@ -248,9 +248,9 @@ bool Queue::pass() {
     const bool is_exchange = job->call.signature.op == Op::exchange;
     if (!is_exchange && job != jobs_.front()) break;
     moved |= advance(*job, may_launch);
-    const Job::Stage stage = job->stage.load(std::memory_order_relaxed);
-    if (!is_exchange || stage == Job::Stage::queued) break;
-    may_launch &= stage != Job::Stage::moving || !job->operation;
+    const QueuedCall::Stage stage = job->stage.load(std::memory_order_relaxed);
+    if (!is_exchange || stage == QueuedCall::Stage::queued) break;
+    may_launch &= stage != QueuedCall::Stage::moving || !job->operation;
   }
   if (!moved) return false;
   while (!jobs_.empty() && jobs_.front()->is_done()) jobs_.pop_front();
@@ -259,8 +259,8 @@ bool Queue::pass() {
   return true;
 }
 
-bool Queue::advance(Job& job, bool may_launch) {
-  using Stage = Job::Stage;
+bool Queue::advance(QueuedCall& job, bool may_launch) {
+  using Stage = QueuedCall::Stage;
   const Stage before = job.stage.load(std::memory_order_relaxed);
   Stage stage = before;
   Operation* operation = job.operation.get();
@@ -284,7 +284,7 @@ bool Queue::advance(Job& job, bool may_launch) {
   return moved || stage != before;
 }
 
-void Queue::finish(Job& job) {
+void Queue::finish(QueuedCall& job) {
   health_.leave(job.call);
   if (job.begin_ns != 0) trace_collective(job);
 }

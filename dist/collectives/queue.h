@@ -12,10 +12,10 @@
 namespace lockstep::dist::detail {
 
 // A call on its way through the queue.
-struct Job {
+struct QueuedCall {
   enum class Stage : uint8_t { queued, moving, launched, done };
 
-  Job(Call call, int rank, int world_size) : call(std::move(call)), plan(rank, world_size) {}
+  QueuedCall(Call call, int rank, int world_size) : call(std::move(call)), plan(rank, world_size) {}
   bool is_done() const { return stage.load(std::memory_order_acquire) == Stage::done; }
 
   Call call;
@@ -42,9 +42,9 @@ class Queue {
   void open_for_program(Pace pace, std::shared_ptr<Engine> host, std::shared_ptr<Engine> device);
 
   void run(Call call);
-  std::shared_ptr<Job> submit(Call call);
-  void wait(Job& job);
-  bool test(Job& job);
+  std::shared_ptr<QueuedCall> submit(Call call);
+  void wait(QueuedCall& job);
+  bool test(QueuedCall& job);
   void progress() {
     if (!pace_.use_thread && has_jobs_.load(std::memory_order_relaxed)) poll();
   }
@@ -53,7 +53,7 @@ class Queue {
  private:
   class Turn;
 
-  std::shared_ptr<Job> enqueue(Call call);
+  std::shared_ptr<QueuedCall> enqueue(Call call);
   void poll();
   void serve_in_background();
   template <class Finished>
@@ -61,8 +61,8 @@ class Queue {
   void offer_core(int64_t now);
   bool pass();
   bool guarded_pass();
-  bool advance(Job& job, bool may_launch);
-  void finish(Job& job);
+  bool advance(QueuedCall& job, bool may_launch);
+  void finish(QueuedCall& job);
   void sleep();
   void check_for_deserters();
   void blame(const LinkLost& lost);
@@ -76,7 +76,7 @@ class Queue {
   std::mutex mutex_;
   Executor executor_;
   Poller poller_;
-  std::deque<std::shared_ptr<Job>> jobs_;
+  std::deque<std::shared_ptr<QueuedCall>> jobs_;
   int64_t sequence_;
   bool awaits_engine_ = false;  // In the last pass.
   int64_t crowded_until_ns_ = 0;

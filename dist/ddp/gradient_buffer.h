@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "lockstep/autograd/detail/node.h"
+#include "lockstep/dist/process_group.h"
 #include "lockstep/tensor/detail/raw.h"
 #include "lockstep/tensor/named_tensors.h"
 
@@ -54,7 +56,17 @@ class GradientBuffer {
   // Positions in summary(). The checks come last.
   enum Field { kWeight, kLoss, kVotes, kChecks };
 
-  GradientBuffer(const std::vector<Trainable>& parameters, int ranks, Device device);
+  // Holds those of the parameters that are not frozen, until it goes.
+  GradientBuffer(NamedTensors parameters, const ProcessGroup& group);
+  ~GradientBuffer() { release(); }
+  // The same layout, in memory of its own.
+  std::unique_ptr<GradientBuffer> spare() const;
+  GradientBuffer& operator=(const GradientBuffer&) = delete;
+
+  const std::vector<Trainable>& parameters() const { return parameters_; }
+  bool is_all_frozen() const;
+  // Lays itself out afresh, and returns true, if parameters were frozen or thawed since last time.
+  bool follow_frozen_parameters();
 
   // Elements [begin, end) of the buffer.
   Tensor slice(int64_t begin, int64_t end) const { return raw::slice(whole_, 0, begin, end); }
@@ -65,23 +77,41 @@ class GradientBuffer {
 
   const Tensor& gradients() const { return gradients_; }
   const Tensor& summary() const { return summary_; }
-  Scalar operator[](int field) const { return {summary_.data<float>() + field, whole_.device()}; }
+  Scalar operator[](int field) const { return {summary_.data<float>() + field, device_}; }
+  // Not finite if this rank's own loss or gradients were not.
+  Scalar own_check() const { return (*this)[kChecks + rank_]; }
 
   // Makes the parameters' gradients live here.
-  void attach(const std::vector<Trainable>& parameters) const;
+  void attach() const;
   // Zeroes the summary, for a new sum.
-  void clear_summary() const;
+  void clear_summary() const { (*this)[0].fill(0, summary_.numel()); }
+  // Throws unless the weight is 0, or is positive and the loss is one f32 on the device.
+  void check_loss(const Tensor& mean_loss, double weight) const;
   // Adds weight * mean_loss to the loss.
   void add_loss(const Tensor& mean_loss, double weight) const;
+  // What add_vote adds to the votes from now on.
+  void set_vote(float vote);
+  void add_vote() const { (*this)[kVotes].apply<kernels::op::Add>(Scalar(vote_)); }
   // After its last use: a parameter without a gradient gets zeros.
-  void seal(size_t parameter, const Node& node) const;
+  void seal(size_t parameter) const;
   // After all are sealed: writes which of them have a gradient, and the weight.
-  void finish(const std::vector<Trainable>& parameters, double weight) const;
+  void finish(double weight) const;
   // After the sum over ranks: gives a gradient to each parameter that any rank used.
-  void publish(const std::vector<Trainable>& parameters) const;
+  void publish() const;
 
  private:
-  Tensor whole_, gradients_, summary_, scratch_;
+  GradientBuffer(const GradientBuffer&) = default;
+  void lay_out();
+  void release() const;
+
+  const NamedTensors all_parameters_;
+  const int rank_, ranks_;
+  const Device device_;
+  const Tensor scratch_, vote_;  // The vote is on the device, where a recorded step sees it change.
+  float host_vote_ = 0;
+
+  std::vector<Trainable> parameters_;
+  Tensor whole_, gradients_, summary_;
   std::vector<Tensor> slices_, used_;
   std::vector<int64_t> ends_;
   int64_t summary_begin_ = 0;

@@ -7,26 +7,13 @@
 
 #include "lockstep/autograd/detail/node.h"
 #include "lockstep/dist/os/text.h"
+#include "lockstep/dist/wire/gather.h"
 #include "lockstep/tensor/detail/raw.h"
 
 namespace lockstep::dist::detail {
 namespace {
 
 using Entries = std::vector<std::string>;
-
-// Entries travel joined by a byte that no name holds.
-std::vector<Entries> gather_entries(const Entries& own, const ProcessGroup& group) {
-  std::string joined;
-  for (const std::string& entry : own) joined += entry + '\0';
-  std::vector<Entries> all;
-  for (const std::string& text : group.all_gather_text(joined)) {
-    Entries& entries = all.emplace_back();
-    for (size_t begin = 0, end; (end = text.find('\0', begin)) != text.npos; begin = end + 1) {
-      entries.push_back(text.substr(begin, end - begin));
-    }
-  }
-  return all;
-}
 
 struct Disagreement {
   size_t position;
@@ -48,7 +35,7 @@ struct Disagreement {
 };
 
 std::optional<Disagreement> first_disagreement(const Entries& own, const ProcessGroup& group) {
-  const std::vector<Entries> all = gather_entries(own, group);
+  const std::vector<Entries> all = gather_values(group, own);
   size_t longest = 0;
   for (const Entries& entries : all) longest = std::max(longest, entries.size());
   for (size_t position = 0; position < longest; ++position) {
@@ -160,21 +147,21 @@ void require_agreement(const std::map<std::string, std::string>& values,
   }
 }
 
-std::string on_rank_zero(const ProcessGroup& group, const std::function<std::string()>& work) {
-  enum Outcome : char { kDone = 'd', kBadInput = 'i', kFailed = 'f' };
+void on_rank_zero(const ProcessGroup& group, const std::function<void()>& work) {
   if (group.world_size() == 1) return work();
-  std::string reply;
+  struct Result {
+    uint8_t failed = 0, is_bad_input = 0;
+    std::string error;
+    auto fields() { return std::tie(failed, is_bad_input, error); }
+  } result;
   try {
-    if (group.rank() == 0) reply = static_cast<char>(kDone) + work();
-  } catch (const InputError& error) {
-    reply = static_cast<char>(kBadInput) + std::string(error.what());
+    if (group.rank() == 0) work();
   } catch (const std::exception& error) {
-    reply = static_cast<char>(kFailed) + std::string(error.what());
+    result = {true, dynamic_cast<const InputError*>(&error) != nullptr, error.what()};
   }
-  reply = group.all_gather_text(reply).front();
-  if (reply.front() == kBadInput) throw InputError(reply.substr(1));
-  if (reply.front() == kFailed) throw Error("rank 0: " + reply.substr(1));
-  return reply.substr(1);
+  result = gather_values(group, result).front();
+  if (result.is_bad_input) throw InputError(result.error);
+  if (result.failed) throw Error("rank 0: " + result.error);
 }
 
 uint32_t checksum(const Tensor& tensor, uint32_t crc) {

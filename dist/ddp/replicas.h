@@ -26,8 +26,8 @@ void require_agreement(const std::map<std::string, std::string>& values, const P
 // Throws on every rank unless all have taken so many batches from their loaders.
 void require_same_batches(int64_t batches, const ProcessGroup& group);
 
-// Runs `work` on rank 0, and gives every rank its result or throws its error on every rank.
-std::string on_rank_zero(const ProcessGroup& group, const std::function<std::string()>& work);
+// Runs `work` on rank 0, and throws its error on every rank.
+void on_rank_zero(const ProcessGroup& group, const std::function<void()>& work);
 
 // The CRC-32 of the elements, continued from `crc`.
 uint32_t checksum(const Tensor& tensor, uint32_t crc = 0);

@@ -43,7 +43,7 @@ void Group::set_up_engines(const std::vector<Peer>& peers) {
   const int threads = settings.threads.value_or(std::max(1, static_cast<int>(cores)));
   set_num_threads(threads);
 
-  const auto all_gather = [this](const std::string& text) { return all_gather_text(text, {}); };
+  const auto all_gather = std::bind_front(&Group::all_gather_text, this);
   device_engine_ = set_up_device({info_, all_gather, [this] { health_.throw_if_failed(); }});
   if (monitor_) monitor_->supervise(device_engine_.get());
   std::shared_ptr<Engine> host_engine;

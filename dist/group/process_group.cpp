@@ -106,10 +106,10 @@ Call exchange_call(const GroupInfo& info, const char* name, const std::vector<Me
 }  // namespace
 
 void Work::wait() const {
-  if (job_) group_->queue().wait(*job_);
+  if (call_) group_->queue().wait(*call_);
 }
 
-bool Work::test() const { return !job_ || group_->queue().test(*job_); }
+bool Work::test() const { return !call_ || group_->queue().test(*call_); }
 
 ProcessGroup init_process_group(const Options& options) {
   return ProcessGroup(std::make_shared<detail::Group>(read_settings(options)));
@@ -119,7 +119,7 @@ const GroupInfo& ProcessGroup::info() const { return group_->info(); }
 
 Work ProcessGroup::start(Call call) const {
   Work work;
-  work.job_ = group_->queue().submit(std::move(call));
+  work.call_ = group_->queue().submit(std::move(call));
   work.group_ = group_;
   return work;
 }

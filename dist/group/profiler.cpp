@@ -2,8 +2,7 @@
 
 #include "lockstep/dist/trace/diagnosis.h"
 #include "lockstep/dist/trace/subscription.h"
-#include "lockstep/dist/wire/wire.h"
-#include "lockstep/kernels/detail/check.h"
+#include "lockstep/dist/wire/gather.h"
 
 namespace lockstep::dist {
 
@@ -18,18 +17,14 @@ Profiler::Profiler(const ProcessGroup& group) : state_(new State{group}) {}
 Profiler::~Profiler() = default;
 
 Profile Profiler::gather(CallSite site) const {
-  std::string own;
+  detail::Account own;
   {
     const auto pause = detail::Subscription::pause();
-    own = detail::encode(state_->ledger.account(activity::now_ns()));
+    own = state_->ledger.account(activity::now_ns());
   }
   std::map<int, detail::Account> accounts;
-  for (const std::string& text : state_->group.all_gather_text(own, site)) {
-    const auto rank = static_cast<int>(accounts.size());
-    auto account = detail::decode<detail::Account>(text);
-    LOCKSTEP_REQUIRE(account, "Profiler::gather: rank {} sent no profile. All ranks must call it",
-                     rank);
-    accounts.emplace(rank, std::move(*account));
+  for (detail::Account& account : detail::gather_values(state_->group, own, site)) {
+    accounts.emplace(static_cast<int>(accounts.size()), std::move(account));
   }
   return detail::diagnose(accounts, state_->group.info());
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lockstep/dist/process_group.h"
+#include "lockstep/dist/types.h"
 #include "lockstep/dist/wire/messages.h"
 
 // What each rank concludes from the roster. All see the same roster, so all conclude the same.

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "lockstep/dist/profiler.h"
 #include "lockstep/dist/trace/step_timer.h"
+#include "lockstep/dist/types.h"
 
 namespace lockstep::dist::detail {
 

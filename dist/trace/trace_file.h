@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
-#include "lockstep/dist/process_group.h"
 #include "lockstep/dist/trace/delivery.h"
+#include "lockstep/dist/types.h"
 
 namespace lockstep::dist::detail {
 

@@ -2,14 +2,14 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <unistd.h>
 
-#include <cerrno>
 #include <cmath>
 #include <sstream>
 
 #include "lockstep/dist/ddp/replicas.h"
 #include "lockstep/dist/os/text.h"
+#include "lockstep/dist/wire/gather.h"
+#include "lockstep/kernels/os.h"
 #include "lockstep/tensor/detail/raw.h"
 
 namespace lockstep::dist::detail {
@@ -134,35 +134,50 @@ std::vector<double> stored_rates(const Metadata& metadata, const nn::Optimizer& 
   return rates;
 }
 
-// A frozen parameter has no state, but the run may have trained it earlier or be about to thaw it.
-void make_room_for_moments(nn::Optimizer& optimizer, const NamedTensors& file) {
-  std::vector<Tensor> thawed;
+// What the other ranks need to know of the file, beside its tensors.
+struct Outline {
+  uint8_t exists = 0;
+  RunPosition position;
+  std::vector<double> rates;
+  std::vector<uint64_t> with_state;  // Positions among the optimizer's parameters.
+  auto fields() {
+    return std::tie(exists, position.step, position.batches, position.non_finite_streak, rates,
+                    with_state);
+  }
+};
+
+Outline outline_of(const Safetensors& file, const nn::Optimizer& optimizer) {
+  Outline outline{true, stored_position(file.metadata), stored_rates(file.metadata, optimizer)};
   for (size_t i = 0; i < optimizer.parameters().size(); ++i) {
-    const Tensor& parameter = optimizer.parameters()[i];
     const std::string prefix = fmt::format("{}{}.", kOptimizerPrefix, i);
-    const bool has_state = file.contains(prefix + "momentum") || file.contains(prefix + "exp_avg");
-    if (has_state && !parameter.requires_grad()) thawed.push_back(parameter.requires_grad_());
+    if (file.tensors.contains(prefix + "momentum") || file.tensors.contains(prefix + "exp_avg"))
+      outline.with_state.push_back(i);
+  }
+  return outline;
+}
+
+// A frozen parameter has no state, but the run may have trained it earlier or be about to thaw it.
+void make_room_for_moments(nn::Optimizer& optimizer, const Outline& outline) {
+  std::vector<Tensor> thawed;
+  for (const uint64_t i : outline.with_state) {
+    const Tensor& parameter = optimizer.parameters().at(i);
+    if (!parameter.requires_grad()) thawed.push_back(parameter.requires_grad_());
   }
   optimizer.state_dict();
   for (const Tensor& parameter : thawed) parameter.requires_grad_(false);
 }
 
-// Loads the tensors on this rank. Returns the file without their values, for all ranks to follow.
-std::string load_on_this_rank(const Checkpoint& run) {
+Outline load_on_this_rank(const Checkpoint& run) {
   const Safetensors contents = load_safetensors(run.path);
   require_intact(contents);
   require_same_run(contents.metadata, run.definition);
-  stored_position(contents.metadata);  // These two throw now if they would later.
-  stored_rates(contents.metadata, run.optimizer);
+  Outline outline = outline_of(contents, run.optimizer);
   const NamedTensors weights = saved_state(contents.tensors, kModelPrefix, run.model.state_dict());
-  make_room_for_moments(run.optimizer, contents.tensors);
+  make_room_for_moments(run.optimizer, outline);
   run.optimizer.load_state_dict(
       saved_state(contents.tensors, kOptimizerPrefix, run.optimizer.state_dict()));
   run.model.load_state_dict(weights);
-
-  NamedTensors names;
-  for (const auto& entry : contents.tensors) names.set(entry.first, empty({0}));
-  return serialize_safetensors(names, contents.metadata);
+  return outline;
 }
 
 Safetensors contents_of(const Checkpoint& run, const RunPosition& position) {
@@ -193,12 +208,11 @@ void Checkpoint::prepare() const {
     const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
     std::error_code error, absent;
     std::filesystem::create_directories(folder, error);
-    if (!error && access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
+    if (!error) error = os::check_writable(folder);
     if (std::filesystem::is_directory(path, absent))
       error = std::make_error_code(std::errc::is_a_directory);
     if (error)
       fail<InputError>("checkpoints cannot be saved as {}: {}", path.string(), error.message());
-    return std::string();
   });
 }
 
@@ -206,30 +220,29 @@ void Checkpoint::write(const RunPosition& position) const {
   on_rank_zero(group, [&] {
     const Safetensors contents = contents_of(*this, position);
     save_safetensors(path, contents.tensors, contents.metadata);
-    return std::string();
   });
 }
 
 std::optional<RunPosition> Checkpoint::read() const {
-  const std::string found = on_rank_zero(group, [this] {
+  Outline outline;
+  on_rank_zero(group, [&] {
     std::error_code unreadable;
-    if (!std::filesystem::exists(path, unreadable) && !unreadable) return std::string();
+    if (!std::filesystem::exists(path, unreadable) && !unreadable) return;
     try {
-      return load_on_this_rank(*this);
+      outline = load_on_this_rank(*this);
     } catch (const InputError& error) {
       fail<InputError>("cannot resume from {}: {}", path.string(), error.what());
     }
   });
-  if (found.empty()) return std::nullopt;
+  outline = gather_values(group, outline).front();
+  if (!outline.exists) return std::nullopt;
 
-  const Safetensors outline = parse_safetensors(Bytes::copy_of(found), path.string());
-  const std::vector<double> rates = stored_rates(outline.metadata, optimizer);
-  optimizer.set_lr_factor(rates[0]);
-  for (size_t i = 1; i < rates.size(); ++i) optimizer.set_lr(rates[i], i - 1);
-  make_room_for_moments(optimizer, outline.tensors);
+  optimizer.set_lr_factor(outline.rates[0]);
+  for (size_t i = 1; i < outline.rates.size(); ++i) optimizer.set_lr(outline.rates[i], i - 1);
+  make_room_for_moments(optimizer, outline);
   broadcast_state(model.state_dict(), group);
   broadcast_state(optimizer.state_dict(), group);
-  return stored_position(outline.metadata);
+  return outline.position;
 }
 
 }  // namespace lockstep::dist::detail

@@ -1,10 +1,10 @@
 #include "lockstep/dist/trainer/evaluate.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "lockstep/autograd/autograd.h"
 #include "lockstep/autograd/ops.h"
+#include "lockstep/dist/wire/gather.h"
 #include "lockstep/kernels/detail/activity.h"
 
 namespace lockstep::dist::detail {
@@ -13,35 +13,21 @@ namespace {
 // Bounds the size of a message, however long the evaluation.
 constexpr int64_t kBatchesPerGather = 64;
 
-// One micro-batch's value of one name. The name's bytes follow it.
+// One micro-batch's value of one name.
 struct Term {
-  int64_t batch;
-  double value;
-  uint64_t name_length;
+  int64_t batch = 0;
+  std::string name;
+  double value = 0;
+  auto fields() { return std::tie(batch, name, value); }
 };
 
-void append_terms(std::string& message, int64_t batch, const Totals& totals) {
-  for (const auto& [name, value] : totals) {
-    const Term term{batch, value, name.size()};
-    message.append(reinterpret_cast<const char*>(&term), sizeof term).append(name);
-  }
-}
-
 // Adds in the order of the rows, which is that of batch and then rank, whatever the world size.
-void add_terms(Totals& totals, const std::vector<std::string>& messages) {
-  std::vector<std::pair<Term, std::string>> terms;
-  for (std::string_view rest : messages) {
-    while (rest.size() >= sizeof(Term)) {
-      Term term;
-      std::memcpy(&term, rest.data(), sizeof term);
-      const std::string_view name = rest.substr(sizeof term, term.name_length);
-      terms.emplace_back(term, name);
-      rest.remove_prefix(sizeof term + name.size());
-    }
-  }
+void add_terms(Totals& totals, const std::vector<std::vector<Term>>& by_rank) {
+  std::vector<Term> terms;
+  for (const auto& own : by_rank) terms.insert(terms.end(), own.begin(), own.end());
   std::stable_sort(terms.begin(), terms.end(),
-                   [](const auto& a, const auto& b) { return a.first.batch < b.first.batch; });
-  for (const auto& [term, name] : terms) totals[name] += term.value;
+                   [](const Term& a, const Term& b) { return a.batch < b.batch; });
+  for (const Term& term : terms) totals[term.name] += term.value;
 }
 
 // Gives each module its own mode back, since a part of the model may train in eval mode.
@@ -73,15 +59,17 @@ Totals evaluate(nn::Module& model, nn::DataLoader& loader, const ProcessGroup& g
   loader.seek(0);
 
   Totals totals;
-  std::string message;
+  std::vector<Term> terms;
   const int64_t batches = loader.batches_per_epoch();
   for (int64_t batch = 1; batch <= batches; ++batch) {
     for (const nn::Batch& piece : loader.next_micro_batches()) {
-      if (piece.rows > 0) append_terms(message, batch, measure(piece.to(group.device())));
+      if (piece.rows == 0) continue;
+      for (const auto& [name, value] : measure(piece.to(group.device())))
+        terms.push_back({batch, name, value});
     }
     if (batch % kBatchesPerGather == 0 || batch == batches) {
-      add_terms(totals, group.all_gather_text(message));
-      message.clear();
+      add_terms(totals, gather_values(group, terms));
+      terms.clear();
     }
   }
   return totals;

@@ -3,8 +3,7 @@
 #include <cmath>
 
 #include "lockstep/autograd/ops.h"
-#include "lockstep/dist/ddp/reducer.h"
-#include "lockstep/dist/trainer/exact_sum.h"
+#include "lockstep/kernels/detail/activity.h"
 #include "lockstep/nn/dropout.h"
 
 namespace lockstep::dist::detail {
@@ -12,12 +11,6 @@ namespace {
 
 // How far the host may run ahead of a GPU before it looks at the results.
 constexpr int64_t kGpuStepsAhead = 16;
-
-std::unique_ptr<GradientSum> make_gradient_sum(const nn::Module& model, const ProcessGroup& group,
-                                               const TrainerOptions& options) {
-  if (options.exact) return std::make_unique<ExactSum>(model, group, options.micro_batch);
-  return std::make_unique<Reducer>(model, group, /*belongs_to_trainer=*/true);
-}
 
 }  // namespace
 
@@ -29,7 +22,8 @@ TrainingStep::TrainingStep(nn::Module& model, nn::Optimizer& optimizer, const Pr
       options_(options),
       device_(group.device()),
       ranks_(group.world_size()),
-      sum_(make_gradient_sum(model, group, options)),
+      sum_(options.exact ? make_exact_sum(model.named_parameters(), group, options.micro_batch)
+                         : make_bucket_sum(model.named_parameters(), group)),
       results_(zeros({kResults}, DType::f32, device_)),
       noted_results_(raw::slice(results_, 0, 0, kNotedResults)),
       scale_(raw::view(results_, {}, {}, kScale)) {
@@ -50,7 +44,7 @@ void TrainingStep::prepare(int64_t number, bool vote_to_stop) {
   number_ = number;
   if (options_.schedule) optimizer_.set_lr_factor(options_.schedule(number));
   if (dropout_key_.defined()) raw::copy(dropout_key_, nn::RandomScope::key(options_.seed, number));
-  sum_->set_vote(vote_to_stop ? 1 : 0);
+  sum_->total().set_vote(vote_to_stop ? 1 : 0);
 }
 
 void TrainingStep::run(std::span<const nn::Batch> share) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lockstep/dist/ddp/gradient_sum.h"
+#include "lockstep/dist/trainer/gradient_sum.h"
 
 namespace lockstep::dist::detail {
 

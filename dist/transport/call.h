@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/dist/process_group.h"
+#include "lockstep/dist/types.h"
 
 namespace lockstep::dist::detail {
 

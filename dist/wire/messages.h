@@ -9,8 +9,9 @@
 // coordinator.
 namespace lockstep::dist::detail {
 
-// Raise it with any change to this file, to a frame, or to the steps of an algorithm.
-constexpr uint16_t kProtocolVersion = 1;
+// Raise it with any change to this file, to a frame, to a gathered value or to the steps of an
+// algorithm.
+constexpr uint16_t kProtocolVersion = 2;
 
 // ---- Handshakes
 
