@@ -7,7 +7,8 @@ namespace lockstep::kernels::cuda {
 
 SharedLibrary::SharedLibrary(const char* title, const std::string& file) : title_(title) {
   std::string reason;
-  for (const char* folder : {"", LOCKSTEP_CUBLAS_FOLDER "/", LOCKSTEP_NCCL_FOLDER "/"}) {
+  for (const char* folder :
+       {"", LOCKSTEP_CUBLAS_FOLDER "/", LOCKSTEP_NCCL_FOLDER "/", LOCKSTEP_CUDNN_FOLDER "/"}) {
     handle_ = os::load_library(folder + file, /*global=*/false, reason);
     if (handle_ != nullptr) return;
   }
