@@ -15,7 +15,7 @@ set_source_files_properties(cli/parse.cpp PROPERTIES
 
 # Every other folder holds a part of the `lockstep` command.
 file(GLOB command_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp */*/*.cpp)
-list(FILTER command_sources EXCLUDE REGEX "^(cli/|lessons/|commands/main.cpp)")
+list(FILTER command_sources EXCLUDE REGEX "^(cli/|examples/|lessons/|commands/main.cpp)")
 lockstep_app_code(app_commands STATIC ${command_sources})
 target_link_libraries(app_commands PUBLIC app_cli lockstep_utf8proc $<TARGET_NAME_IF_EXISTS:lockstep_pcre2>)
 
@@ -36,9 +36,12 @@ target_link_libraries(lockstep_command PRIVATE app_main app_commands lockstep)
 set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep)
 
 # One-file programs, which need none of the command's code.
-file(GLOB programs CONFIGURE_DEPENDS toy_ddp.cpp lessons/*.cpp)
+file(GLOB programs CONFIGURE_DEPENDS toy_ddp.cpp lessons/*.cpp examples/*.cpp)
 foreach(source IN LISTS programs)
   get_filename_component(name ${source} NAME_WE)
+  if(source MATCHES "/examples/[^/]+$")
+    string(PREPEND name example_)
+  endif()
   lockstep_app_code(app_${name} OBJECT ${source})
   add_executable(${name})
   target_link_libraries(${name} PRIVATE app_${name} app_cli lockstep)
