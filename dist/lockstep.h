@@ -16,6 +16,7 @@
 #include "lockstep/nn/data/loader.h"
 #include "lockstep/nn/dropout.h"
 #include "lockstep/nn/layers.h"
+#include "lockstep/nn/noise.h"
 #include "lockstep/nn/optim.h"
 #include "lockstep/tensor/memory.h"
 #include "lockstep/tensor/npy.h"

@@ -1,11 +1,9 @@
 #include "lockstep/tensor/random.h"
 
 #include <atomic>
-#include <cmath>
-#include <numbers>
 
 #include "lockstep/kernels/detail/check.h"
-#include "lockstep/kernels/detail/philox.h"
+#include "lockstep/kernels/detail/noise.h"
 #include "lockstep/tensor/detail/own_stream.h"
 
 namespace lockstep {
@@ -58,20 +56,15 @@ uint64_t detail::next_own_key() {
   return kernels::derive_key(kernels::derive_key(own_seed, own_stream), own_position++);
 }
 
+uint64_t detail::own_stream_position() { return own_position; }
+void detail::seek_own_stream(uint64_t position) { own_position = position; }
+
 Tensor rand(const Shape& shape, Generator& generator) {
   return draw_floats(shape, generator, [](float*) {});
 }
 
 Tensor randn(const Shape& shape, Generator& generator) {
-  // Box and Muller's transform. In double, so that math libraries agree once it is rounded.
-  return draw_floats(shape, generator, [](float* values) {
-    for (int j = 0; j < 4; j += 2) {
-      const double radius = std::sqrt(-2 * std::log(1.0 - values[j]));
-      const double angle = 2 * std::numbers::pi * values[j + 1];
-      values[j] = static_cast<float>(radius * std::cos(angle));
-      values[j + 1] = static_cast<float>(radius * std::sin(angle));
-    }
-  });
+  return draw_floats(shape, generator, [](float* values) { kernels::make_normal(values); });
 }
 
 Tensor randint(int64_t low, int64_t high, const Shape& shape, Generator& generator) {

@@ -6,6 +6,7 @@
 #include "lockstep/autograd/ops.h"
 #include "lockstep/dist/wire/gather.h"
 #include "lockstep/kernels/detail/activity.h"
+#include "lockstep/nn/noise.h"
 
 namespace lockstep::dist::detail {
 namespace {
@@ -64,6 +65,8 @@ Totals evaluate(nn::Module& model, nn::DataLoader& loader, const ProcessGroup& g
   for (int64_t batch = 1; batch <= batches; ++batch) {
     for (const nn::Batch& piece : loader.next_micro_batches()) {
       if (piece.rows == 0) continue;
+      // No training step is negative, so these draws are evaluation's own.
+      const nn::RandomScope random(options.seed, -batch, piece.first_row, piece.rows);
       for (const auto& [name, value] : measure(piece.to(group.device())))
         terms.push_back({batch, name, value});
     }

@@ -44,6 +44,7 @@ struct CpuKernels {
   CpuKernels() {
     cpu::add_strided_kernels(table);
     cpu::add_indexing_kernels(table);
+    cpu::add_noise_kernel(table);
     const char* asked = std::getenv("LOCKSTEP_ISA");
     use(variant_named(asked != nullptr && *asked != '\0' ? asked : "auto", "LOCKSTEP_ISA"));
   }

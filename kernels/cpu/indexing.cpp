@@ -1,8 +1,11 @@
 // Kernels that find or follow indices.
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "lockstep/kernels/cpu/parts.h"
 #include "lockstep/kernels/cpu/threads.h"
+#include "lockstep/kernels/detail/order.h"
 
 namespace lockstep::kernels::cpu {
 namespace {
@@ -18,6 +21,28 @@ void argmax(const Context&, Extent extent, const float* x, int64_t* out) {
       out[i] = best;
     }
   });
+}
+
+template <class T>
+void sort_rows(const Sort& sort, const T* x, int64_t* order) {
+  const int64_t width = sort.rows.width;
+  parallel_for(sort.rows.count, 16 * width, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const ColumnOrder<T> precedes{x + row * width, sort.descending};
+      int64_t* first = order + row * width;
+      std::iota(first, first + width, 0);
+      if (sort.wanted < width) {
+        std::partial_sort(first, first + sort.wanted, first + width, precedes);
+      } else {
+        std::sort(first, first + width, precedes);
+      }
+    }
+  });
+}
+
+void sort(const Context&, const Sort& sort, const void* x, int64_t* order, int64_t*) {
+  if (sort.dtype == DType::f32) return sort_rows(sort, static_cast<const float*>(x), order);
+  sort_rows(sort, static_cast<const int64_t*>(x), order);
 }
 
 void gather_rows(const Context& context, Rows picked, int64_t table_rows, const void* table,
@@ -50,6 +75,7 @@ bool is_out_of_range(const Context& context, IndexFault::Kind kind, int64_t inde
 
 void add_indexing_kernels(Table& table) {
   table.argmax = argmax;
+  table.sort = sort;
   table.gather_rows = gather_rows;
   table.scatter_add_rows = scatter_add_rows;
 }

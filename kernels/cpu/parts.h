@@ -7,6 +7,7 @@ namespace lockstep::kernels::cpu {
 
 void add_strided_kernels(Table& table);
 void add_indexing_kernels(Table& table);
+void add_noise_kernel(Table& table);
 
 // These take any dtype and strides. The vector kernels pass on to them what they cannot do.
 void strided_binary(BinaryOps::Id, const Walk<3>&, DType, void* out, const void* a, const void* b);

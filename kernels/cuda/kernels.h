@@ -19,6 +19,9 @@ void add_attention(Table& table);
 void add_conv(Table& table);
 void add_pool(Table& table);
 void add_update(Table& table);
+void add_noise(Table& table);
+void add_sort(Table& table);
+void add_lstm(Table& table);
 
 // Enough blocks to keep the card busy. Kernels loop over whatever is beyond them.
 int64_t max_blocks();

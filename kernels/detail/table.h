@@ -80,6 +80,25 @@ struct Dropout {
   int64_t first_row;
 };
 
+// Random numbers, placed as a dropout mask's are. Integers are i64, and the rest f32.
+struct Noise {
+  enum Kind : uint8_t { uniform, normal, integer };
+  Rows rows;
+  const uint64_t* key;
+  uint64_t site;
+  int64_t first_row;
+  Kind kind = uniform;
+  int64_t low = 0, high = 0;  // Integers lie in [low, high).
+};
+
+// A stable sort of each row, in which NaN is the largest value.
+struct Sort {
+  Rows rows;
+  int64_t wanted;  // Only so many of a row's first places need be right.
+  bool descending;
+  DType dtype;  // f32 or i64.
+};
+
 struct LayerNorm {
   Rows rows;
   float eps;
@@ -143,6 +162,9 @@ struct Table {
   void (*reduce)(C, ReduceOps::Id, Extent, DType, const void* x, void* out, bool accumulate);
   // The first maximum, or the first NaN.
   void (*argmax)(C, Extent, const float* x, int64_t* out);
+  // `order` has x's shape, and gets the column that belongs in each place. So has `spare`, on a
+  // GPU.
+  void (*sort)(C, const Sort&, const void* x, int64_t* order, int64_t* spare);
   void (*sum_squares)(C, int64_t count, const float* x, Output sum);
 
   void (*gemm)(C, const Gemm&);
@@ -166,6 +188,13 @@ struct Table {
 
   // Serves as its own backward.
   void (*dropout)(C, const Dropout&, const float* x, Output y);
+  void (*noise)(C, const Noise&, void* out);
+
+  // One step of an LSTM. `gates` has rows four times as wide as the rest, and gets its activations.
+  void (*lstm_cell)(C, Rows, float* gates, const float* old_cell, float* cell, float* hidden);
+  // Turns those activations into their inputs' gradient, and `dcell` into that of `old_cell`.
+  void (*lstm_cell_backward)(C, Rows, float* gates, const float* old_cell, const float* cell,
+                             const float* dhidden, float* dcell);
 
   // With a residual, sum = x + residual is written out, and is what gets normalized.
   void (*layer_norm)(C, const LayerNorm&, const float* x, const float* residual, float* sum,

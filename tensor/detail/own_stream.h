@@ -8,5 +8,8 @@ namespace lockstep::detail {
 void set_own_stream(uint64_t stream);
 // Safe on any thread.
 uint64_t next_own_key();
+// How many keys have been drawn.
+uint64_t own_stream_position();
+void seek_own_stream(uint64_t position);
 
 }  // namespace lockstep::detail
