@@ -162,6 +162,9 @@ enum class Reduction : uint8_t { mean, sum, none };
 struct CrossEntropyOptions {
   int64_t ignore_index = -100;
   Reduction reduction = Reduction::mean;  // The mean over the labels that are not ignored.
+  // One for each class, and not differentiated. A mean then divides by the labels' total weight.
+  Tensor weight = {};
+  double label_smoothing = 0;
 };
 
 // Logits are [..., classes] and integer labels [...]: classes come last, whatever the rank.

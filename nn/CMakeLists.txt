@@ -1,1 +1,1 @@
-lockstep_sources(lockstep_core *.cpp detail/*.cpp data/*.cpp data/detail/*.cpp)
+lockstep_sources(lockstep_core *.cpp detail/*.cpp functional/*.cpp data/*.cpp data/detail/*.cpp)

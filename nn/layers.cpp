@@ -2,38 +2,12 @@
 
 #include <cmath>
 
-#include "lockstep/kernels/detail/check.h"
-#include "lockstep/tensor/random.h"
+#include "lockstep/nn/detail/starting_values.h"
 
 namespace lockstep::nn {
 namespace {
 
-Tensor uniform_within(double bound, const Shape& shape) {
-  return rand(shape).sub_(full({}, 0.5)).mul_(2 * bound);
-}
-
-double bound_for_fan_in(int64_t fan_in) { return 1 / std::sqrt(static_cast<double>(fan_in)); }
-
-int64_t positive(const char* layer, const char* what, int64_t value) {
-  LOCKSTEP_REQUIRE(value > 0, "{}: {} must be positive, but is {}", layer, what, value);
-  return value;
-}
-
-int64_t divided(const char* layer, const char* what, int64_t value, const char* parts,
-                int64_t count) {
-  LOCKSTEP_REQUIRE(positive(layer, what, value) % positive(layer, parts, count) == 0,
-                   "{}: {} ({}) must be a multiple of {} ({})", layer, what, value, parts, count);
-  return value / count;
-}
-
-// A weight is [outputs, ...], and the rest of it is the fan-in.
-Tensor starting_weight(const Shape& shape) {
-  return uniform_within(bound_for_fan_in(shape.numel() / shape[0]), shape);
-}
-
-Tensor starting_bias(const Tensor& weight) {
-  return uniform_within(bound_for_fan_in(weight.numel() / weight.size(0)), {weight.size(0)});
-}
+using detail::divided, detail::positive, detail::starting_bias, detail::starting_weight;
 
 Shape filter_shape(int64_t in_channels, int64_t out_channels, Size2d kernel, int64_t groups) {
   divided("Conv2d", "out_channels", out_channels, "groups", groups);
@@ -44,7 +18,8 @@ Shape filter_shape(int64_t in_channels, int64_t out_channels, Size2d kernel, int
 
 // Xavier's distribution.
 Tensor starting_projection(int64_t width) {
-  return uniform_within(std::sqrt(6 / static_cast<double>(width + 3 * width)), {3 * width, width});
+  return detail::uniform_within(std::sqrt(6 / static_cast<double>(width + 3 * width)),
+                                {3 * width, width});
 }
 
 }  // namespace
@@ -53,13 +28,13 @@ Linear::Linear(int64_t in_features, int64_t out_features, bool with_bias)
     : weight(add_parameter("weight",
                            starting_weight({positive("Linear", "out_features", out_features),
                                             positive("Linear", "in_features", in_features)}))),
-      bias(with_bias ? add_parameter("bias", starting_bias(weight)) : Tensor()) {}
+      bias(with_bias ? add_parameter("bias", starting_bias(weight, out_features)) : Tensor()) {}
 
 Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2d kernel,
                const Conv2dOptions& options, bool with_bias)
     : weight(add_parameter("weight", starting_weight(filter_shape(in_channels, out_channels, kernel,
                                                                   options.groups)))),
-      bias(with_bias ? add_parameter("bias", starting_bias(weight)) : Tensor()),
+      bias(with_bias ? add_parameter("bias", starting_bias(weight, out_channels)) : Tensor()),
       options_(options) {}
 
 Embedding::Embedding(int64_t count, int64_t width)

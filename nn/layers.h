@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lockstep/autograd/ops.h"
+#include "lockstep/nn/functional.h"
 #include "lockstep/nn/module.h"
 
 // Parameters have PyTorch's names, shapes and starting distributions. Their handles are const,
@@ -32,6 +33,34 @@ class Conv2d : public Layer {
   Conv2dOptions options_;
 };
 
+class Conv1d : public Layer {
+ public:
+  Conv1d(int64_t in_channels, int64_t out_channels, int64_t kernel,
+         const Conv1dOptions& options = {}, bool with_bias = true);
+  Tensor operator()(const Tensor& x) override {
+    return functional::conv1d(x, weight, bias, options_);
+  }
+
+  const Tensor weight, bias;
+
+ private:
+  Conv1dOptions options_;
+};
+
+class ConvTranspose2d : public Layer {
+ public:
+  ConvTranspose2d(int64_t in_channels, int64_t out_channels, Size2d kernel,
+                  const ConvTranspose2dOptions& options = {}, bool with_bias = true);
+  Tensor operator()(const Tensor& x) override {
+    return functional::conv_transpose2d(x, weight, bias, options_);
+  }
+
+  const Tensor weight, bias;
+
+ private:
+  ConvTranspose2dOptions options_;
+};
+
 class Embedding : public Layer {
  public:
   Embedding(int64_t count, int64_t width);
@@ -50,6 +79,17 @@ class LayerNorm : public Layer {
   }
 
   const Tensor weight, bias;
+
+ private:
+  double eps_;
+};
+
+class RMSNorm : public Layer {
+ public:
+  explicit RMSNorm(int64_t width, double eps = 0x1p-23);
+  Tensor operator()(const Tensor& x) override { return functional::rms_norm(x, weight, eps_); }
+
+  const Tensor weight;
 
  private:
   double eps_;
@@ -113,5 +153,28 @@ using ReLU = Apply<relu>;
 using GELU = Apply<gelu>;
 using Tanh = Apply<tanh>;
 using Sigmoid = Apply<sigmoid>;
+using SiLU = Apply<functional::silu>;
+
+// The same for a function with one setting.
+template <class Setting, auto function>
+class ApplyWith : public Layer {
+ public:
+  explicit ApplyWith(Setting setting) : setting_(std::move(setting)) {}
+  Tensor operator()(const Tensor& x) override { return function(x, setting_); }
+
+ private:
+  Setting setting_;
+};
+using AdaptiveAvgPool1d = ApplyWith<int64_t, functional::adaptive_avg_pool1d>;
+using AdaptiveAvgPool2d = ApplyWith<Size2d, functional::adaptive_avg_pool2d>;
+using Upsample = ApplyWith<InterpolateOptions, functional::interpolate>;
+
+struct LeakyReLU : ApplyWith<double, functional::leaky_relu> {
+  explicit LeakyReLU(double negative_slope = 0.01) : ApplyWith(negative_slope) {}
+};
+
+struct ELU : ApplyWith<double, functional::elu> {
+  explicit ELU(double alpha = 1) : ApplyWith(alpha) {}
+};
 
 }  // namespace lockstep::nn

@@ -32,6 +32,11 @@ struct TensorState {
 
 }  // namespace detail
 
+struct VarOptions {
+  double correction = 1;  // The divisor is the count less this.
+  bool keepdim = false;
+};
+
 // A handle to a strided view of memory. Copies of a handle are the same tensor, and constness is
 // the handle's, not the elements'. Negative `dim` arguments count from the end.
 class Tensor {
@@ -92,6 +97,33 @@ class Tensor {
   Tensor operator[](int64_t row) const { return select(0, row); }
   // Exactly `count` equal slices.
   std::vector<Tensor> chunk(int64_t count, int dim = 0) const;
+  // Slices of that size, of which the last may be shorter; or of these sizes.
+  std::vector<Tensor> split(int64_t size, int dim = 0) const;
+  std::vector<Tensor> split(const std::vector<int64_t>& sizes, int dim = 0) const;
+
+  // Picking and rearranging, into new tensors. Sorting is stable, and NaN is the largest value.
+  struct Sorted;
+  Sorted sort(int dim = -1, bool descending = false) const;
+  Sorted topk(int64_t k, int dim = -1, bool largest = true) const;
+  Tensor index_select(int dim, const Tensor& indices) const;
+  Tensor gather(int dim, const Tensor& indices) const;
+  Tensor flip(const Shape& dims) const;
+  Tensor flip(int dim) const { return flip(Shape{dim}); }
+  Tensor tril(int diagonal = 0) const;
+  Tensor triu(int diagonal = 0) const;
+  // Draws classes by these weights. For [rows, classes] the draws are rand_like's, and for
+  // [classes] shared_rand's: see nn/noise.h.
+  Tensor multinomial(int64_t count, bool replacement = false) const;
+
+  // Statistics, over everything or along the given dimensions.
+  Tensor var() const;
+  Tensor var(int dim, const VarOptions& options = {}) const;
+  Tensor var(const Shape& dims, const VarOptions& options = {}) const;
+  Tensor std() const;
+  Tensor std(int dim, const VarOptions& options = {}) const;
+  Tensor std(const Shape& dims, const VarOptions& options = {}) const;
+  Tensor logsumexp(int dim, bool keepdim = false) const;
+  Tensor cumsum(int dim) const;
 
   // Copies. All but clone return this tensor if there is nothing to change.
   Tensor clone() const;
@@ -141,6 +173,10 @@ class Tensor {
   void read_into(void* host, DType expected) const;
 
   std::shared_ptr<detail::TensorState> state_;
+};
+
+struct Tensor::Sorted {
+  Tensor values, indices;
 };
 
 Tensor empty(const Shape& shape, DType dtype = DType::f32, Device device = Device::cpu);

@@ -1,3 +1,5 @@
+#include "lockstep/autograd/detail/losses.h"
+
 #include "lockstep/autograd/detail/op.h"
 
 namespace lockstep {
@@ -6,25 +8,37 @@ namespace {
 using namespace detail;
 namespace op = kernels::op;
 
-// Broadcasting here would turn [n, 1] against [n] into a silently wrong loss.
-void require_pair(const char* name, const Tensor& input, const Tensor& target) {
-  LOCKSTEP_REQUIRE(input.shape() == target.shape(),
-                   "{}: the input has the shape {} but the target {}. Reshape one to match", name,
-                   to_string(input.shape()), to_string(target.shape()));
-  raw::require_dtype(name, "input", input, DType::f32);
-  raw::require_dtype(name, "target", target, DType::f32);
-  raw::require_same_device(name, input, target);
-}
-
-Tensor reduced(const Tensor& losses, Reduction reduction) {
-  if (reduction == Reduction::none) return losses;
-  return reduction == Reduction::sum ? sum(losses) : mean(losses);
+// With class weights or smoothed labels, from the plain loss of each row.
+Tensor weighted_cross_entropy(const Tensor& logits, const Tensor& any_labels,
+                              const CrossEntropyOptions& options) {
+  const double smoothing = options.label_smoothing;
+  LOCKSTEP_REQUIRE(smoothing >= 0 && smoothing <= 1,
+                   "cross_entropy: label_smoothing must be in [0, 1], but is {}", smoothing);
+  Tensor losses = cross_entropy(logits, any_labels, {options.ignore_index, Reduction::none});
+  const int64_t classes = logits.size(-1);
+  const Tensor labels = dense_indices("cross_entropy", "labels", any_labels, logits);
+  const Tensor weight =
+      options.weight.defined()
+          ? dense_vector("cross_entropy", "weight", options.weight.detach(), classes, logits)
+          : ones({classes}, DType::f32, logits.device());
+  const Tensor counts = ne(labels, static_cast<double>(options.ignore_index));
+  const Tensor label_weights = where(counts, index_rows(weight, where(counts, labels, 0)), 0);
+  losses = losses * label_weights;
+  if (smoothing > 0) {
+    // An ignored row may hold anything, such as minus infinity throughout.
+    const Tensor logs = log_softmax(where(counts.unsqueeze(-1), logits, 0));
+    losses = (1 - smoothing) * losses - smoothing * where(counts, mean(logs * weight, -1), 0);
+  }
+  if (options.reduction == Reduction::mean) return sum(losses) / sum(label_weights);
+  return reduced(losses, options.reduction);
 }
 
 }  // namespace
 
 Tensor cross_entropy(const Tensor& input, const Tensor& any_labels,
                      const CrossEntropyOptions& options) {
+  if (options.weight.defined() || options.label_smoothing != 0)
+    return weighted_cross_entropy(input, any_labels, options);
   const kernels::Rows rows = rows_of("cross_entropy", input);
   Shape expected = input.shape();
   expected.erase(input.dim() - 1);
@@ -45,16 +59,16 @@ Tensor cross_entropy(const Tensor& input, const Tensor& any_labels,
   }
   const Tensor count = options.reduction == Reduction::mean ? raw::sum_to(counted, {}) : Tensor();
   const Tensor total = options.reduction == Reduction::none ? losses : raw::sum_to(losses, {});
-  return record(
-      "cross_entropy", count.defined() ? total / count : total, {input},
-      [=, logits = Saved(logits), labels = Saved(labels)](const Tensor& dy, Gradients& dx) {
-        const kernels::Output target = output(dx, 0);
-        if (rows.count == 0) return;
-        const Tensor dloss = count.defined() ? dy / count : raw::contiguous(dy);
-        kernels::run(device, &Table::cross_entropy_backward, rows, floats(*logits),
-                     labels->data<int64_t>(), options.ignore_index, floats(log_sum_exp),
-                     floats(dloss), dloss.dim() > 0 ? 1 : 0, target);
-      });
+  return record("cross_entropy", count.defined() ? total / count : total, {input},
+                [=, ignored = options.ignore_index, logits = Saved(logits), labels = Saved(labels)](
+                    const Tensor& dy, Gradients& dx) {
+                  const kernels::Output target = output(dx, 0);
+                  if (rows.count == 0) return;
+                  const Tensor dloss = count.defined() ? dy / count : raw::contiguous(dy);
+                  kernels::run(device, &Table::cross_entropy_backward, rows, floats(*logits),
+                               labels->data<int64_t>(), ignored, floats(log_sum_exp), floats(dloss),
+                               dloss.dim() > 0 ? 1 : 0, target);
+                });
 }
 
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {

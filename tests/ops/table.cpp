@@ -1,6 +1,8 @@
 #include "tests/ops/table.h"
 
 #include "lockstep/autograd/ops.h"
+#include "lockstep/nn/functional.h"
+#include "lockstep/nn/recurrent.h"
 
 namespace lockstep::test {
 
@@ -11,6 +13,9 @@ namespace lockstep::test {
 
 namespace {
 
+namespace F = nn::functional;
+using Mode = nn::InterpolateMode;
+
 template <class Function>
 Tensor in_bf16(const Function& function) {
   const Autocast autocast(DType::bf16);
@@ -18,6 +23,19 @@ Tensor in_bf16(const Function& function) {
 }
 
 Tensor stacked(const std::array<Tensor, 2>& pair) { return stack({pair[0], pair[1]}); }
+
+Tensor side_by_side(const Tensor::Sorted& sorted) {
+  return stack({sorted.values.to(DType::f32), sorted.indices.to(DType::f32)});
+}
+
+Tensor reversed(const std::vector<Tensor>& parts) { return cat({parts.rbegin(), parts.rend()}, 1); }
+
+// From the input, four weights and the state, to the outputs followed by the last state.
+Tensor recur(decltype(nn::detail::run_lstm)* run_layer, const Inputs& x) {
+  std::vector<Tensor> state(x.begin() + 5, x.end());
+  const Tensor outputs = run_layer(x[0], {x[1] / 4, x[2] / 4, x[3], x[4]}, state);
+  return cat({outputs, stack(state)});
+}
 
 }  // namespace
 
@@ -124,6 +142,67 @@ const std::vector<OpRow>& op_table() {
       ROW(l1_loss, l1_loss(x[0], x[1])),
       ROW(binary_cross_entropy, binary_cross_entropy(x[0], x[1])),
       ROW(binary_cross_entropy_with_logits, binary_cross_entropy_with_logits(x[0], x[1])),
+
+      ROW(var, x[0].var()),
+      ROW(var_dim, x[0].var(1)),
+      ROW(var_dims, x[0].var({0, -1}, {.correction = 0, .keepdim = true})),
+      ROW(std, x[0].std()),
+      ROW(std_dim, x[0].std(1, {.correction = 0})),
+      ROW(logsumexp, x[0].logsumexp(1)),
+      ROW(logsumexp_large, (x[0] * 100).logsumexp(-1, true)),
+      ROW(cumsum, x[0].cumsum(1)),
+      ROUGH_ROW(sort, side_by_side(x[0].sort(1))),
+      ROUGH_ROW(sort_descending, side_by_side(x[0].sort(-1, true))),
+      ROW(topk, side_by_side(x[0].topk((x[0].size(1) + 1) / 2, 1))),
+      ROW(topk_smallest, side_by_side(x[0].topk(1, -1, false))),
+      ROW(gather, x[0].gather(1, x[1])),
+      ROW(index_select, x[0].index_select(-2, x[1])),
+      ROW(split, reversed(x[0].split(2, 1))),
+      ROW(split_sizes, reversed(x[0].split({1, 0, x[0].size(1) - 1}, 1))),
+      ROW(flip, x[0].flip({1, -1}).flip(0)),
+      ROW(tril, x[0].tril() + x[0].tril(-2)),
+      ROW(triu, x[0].triu(1)),
+
+      ROW(silu, F::silu(x[0])),
+      ROW(leaky_relu, F::leaky_relu(x[0], 0.2)),
+      ROW(elu, F::elu(x[0], 1.5) + F::elu(x[0] * 80) / 80),
+      ROW(normalize, F::normalize(x[0])),
+      ROW(normalize_p, F::normalize(x[0], {.p = 1, .dim = -1})),
+      ROW(rms_norm, F::rms_norm(x[0], x[1])),
+      ROW(conv1d, F::conv1d(x[0], x[1], x[2])),
+      ROW(conv1d_options,
+          F::conv1d(x[0], x[1], {}, {.stride = 2, .padding = 1, .dilation = 3, .groups = 2})),
+      ROW(conv_transpose2d, F::conv_transpose2d(x[0], x[1], x[2])),
+      ROW(conv_transpose2d_options,
+          F::conv_transpose2d(x[0], x[1], {}, {.stride = {3, 1}, .padding = {1, 2},
+          .output_padding = {2, 1}, .dilation = {1, 2}, .groups = 2})),
+      ROW(pad, F::pad(x[0], {2, 0, 1, 3}, {.value = 1.5})),
+      ROW(pad_cropping, F::pad(x[0], {-1, 2, 1, -1})),
+      ROW(pad_reflect, F::pad(x[0], {2, 1, 0, 2}, {nn::PadMode::reflect})),
+      ROW(pad_replicate, F::pad(x[0], {2, 1, 0, 4}, {nn::PadMode::replicate})),
+      ROW(pad_circular, F::pad(x[0], {3, 1, 2, 3}, {nn::PadMode::circular})),
+      ROW(nearest, F::interpolate(x[0], {.size = {7, 3}})),
+      ROW(nearest_factor, F::interpolate(x[0], {.scale_factor = {1.7}})),
+      ROW(bilinear, F::interpolate(x[0], {.size = {7, 3}, .mode = Mode::bilinear})),
+      ROW(bilinear_aligned, F::interpolate(x[0], {{}, {2, 3}, Mode::bilinear, true})),
+      ROW(linear_factor, F::interpolate(x[0], {.scale_factor = {1.3}, .mode = Mode::linear})),
+      ROW(trilinear, F::interpolate(x[0], {.size = {4}, .mode = Mode::trilinear})),
+      ROW(bicubic, F::interpolate(x[0], {.size = {7, 3}, .mode = Mode::bicubic})),
+      ROW(area, F::interpolate(x[0], {.size = {2}, .mode = Mode::area})),
+      ROW(adaptive_avg_pool1d, F::adaptive_avg_pool1d(x[0], 3)),
+      ROW(adaptive_avg_pool2d, F::adaptive_avg_pool2d(x[0], {3, 2})),
+      ROW(lstm, recur(nn::detail::run_lstm, x)),
+      ROW(gru, recur(nn::detail::run_gru, x)),
+
+      ROW(one_hot, F::one_hot(x[0], 5)),
+      ROW(cross_entropy_weighted, cross_entropy(x[0], x[1], {.weight = abs(x[2])})),
+      ROW(cross_entropy_smoothed, cross_entropy(x[0], x[1], {.label_smoothing = 0.1})),
+      ROW(cross_entropy_both, cross_entropy(x[0], x[1], {-100, Reduction::none, abs(x[2]), 0.3})),
+      ROUGH_ROW(smooth_l1_loss, F::smooth_l1_loss(x[0], x[1])),
+      ROUGH_ROW(smooth_l1_loss_none, F::smooth_l1_loss(x[0], x[1], Reduction::none, 0.5)),
+      ROW(kl_div, F::kl_div(x[0], x[1], {nn::KlReduction::batchmean})),
+      ROW(kl_div_zeros, F::kl_div(x[0], x[1].to(DType::f32))),
+      ROW(kl_div_logs, F::kl_div(x[0], x[1], {nn::KlReduction::none, true})),
       // clang-format on
   };
   return table;

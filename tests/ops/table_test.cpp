@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "lockstep/autograd/autograd.h"
+#include "lockstep/autograd/ops.h"
 #include "lockstep/kernels/detail/backend.h"
 #include "lockstep/tensor/safetensors.h"
 #include "tests/ops/device.h"
@@ -135,7 +136,7 @@ void expect_near(const std::vector<float>& got, const float* want, const char* w
     if (std::isfinite(want[i])) largest = std::max<double>(largest, std::abs(want[i]));
   }
   for (size_t i = 0; i < got.size(); ++i) {
-    if (std::isnan(got[i]) && std::isnan(want[i])) continue;
+    if (got[i] == want[i] || (std::isnan(got[i]) && std::isnan(want[i]))) continue;
     if (!(std::abs(got[i] - want[i]) <= 2e-5 * largest))
       FAIL() << what << ": number " << i << " is " << got[i] << ", not " << want[i];
   }
@@ -190,7 +191,8 @@ class OpTable : public testing::TestWithParam<size_t> {
     // The pattern repeats after 101 values, and a tie has no derivative.
     const bool has_ties = elements > 101 && std::string_view(item.row.name).starts_with("m");
     if (!item.row.is_smooth || has_ties || elements > (device_ == Device::cpu ? 400 : 30)) return;
-    if (item.row.function(given).requires_grad())
+    // Nor has NaN, which is the variance of one element.
+    if (const Tensor y = item.row.function(given); y.requires_grad() && !std::isnan(sum(y).item()))
       autograd::gradcheck(item.row.function, given, {.step = 4e-3});
   }
 

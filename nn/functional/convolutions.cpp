@@ -1,0 +1,89 @@
+// Other convolutions, through the kernels of conv2d.
+#include <climits>
+
+#include "lockstep/autograd/detail/op.h"
+#include "lockstep/nn/functional.h"
+
+namespace lockstep::nn::functional {
+namespace {
+
+// The axis of the plain convolution that goes the other way: from our output to our input.
+kernels::Axis opposite_axis(int64_t in, int64_t kernel, int64_t stride, int64_t padding,
+                            int64_t output_padding, int64_t dilation) {
+  LOCKSTEP_REQUIRE(std::min({kernel, stride, dilation}) > 0 && padding >= 0 &&
+                       std::max({in, kernel, stride, padding, dilation}) <= INT_MAX,
+                   "conv_transpose2d: kernel ({}), stride ({}) and dilation ({}) must be positive, "
+                   "and padding ({}) not negative, all below 2^31",
+                   kernel, stride, dilation, padding);
+  LOCKSTEP_REQUIRE(output_padding >= 0 && output_padding < std::max(stride, dilation),
+                   "conv_transpose2d: output_padding ({}) must be at least 0, and below the stride "
+                   "({}) or the dilation ({})",
+                   output_padding, stride, dilation);
+  const int64_t out =
+      (in - 1) * stride - 2 * padding + (kernel - 1) * dilation + output_padding + 1;
+  LOCKSTEP_REQUIRE(out > 0 && out <= INT_MAX,
+                   "conv_transpose2d: with the padding {}, {} pixels would become {}", padding, in,
+                   out);
+  return {out, in, kernel, stride, padding, dilation};
+}
+
+kernels::Conv opposite_conv(const Shape& x, const Shape& w, const ConvTranspose2dOptions& options) {
+  LOCKSTEP_REQUIRE(x.size() == 4 && w.size() == 4 && x[1] == w[0] && x[2] * x[3] > 0 &&
+                       w[0] * w[1] > 0 && options.groups > 0 && w[0] % options.groups == 0,
+                   "conv_transpose2d: the input must be [batch, in, height, width] and the weight "
+                   "[in, out / groups, height, width], with in a multiple of the {} groups, but "
+                   "they have the shapes {} and {}",
+                   options.groups, to_string(x), to_string(w));
+  return {x[0],
+          w[1] * options.groups,
+          w[0],
+          options.groups,
+          opposite_axis(x[2], w[2], options.stride.height, options.padding.height,
+                        options.output_padding.height, options.dilation.height),
+          opposite_axis(x[3], w[3], options.stride.width, options.padding.width,
+                        options.output_padding.width, options.dilation.width)};
+}
+
+}  // namespace
+
+Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+              const Conv1dOptions& options) {
+  LOCKSTEP_REQUIRE(x.dim() == 3 && weight.dim() == 3,
+                   "conv1d: the input must be [batch, in, length] and the weight [out, in / "
+                   "groups, kernel], but they have the shapes {} and {}",
+                   to_string(x.shape()), to_string(weight.shape()));
+  return conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias,
+                {{1, options.stride}, {0, options.padding}, {1, options.dilation}, options.groups})
+      .squeeze(2);
+}
+
+// It is the input gradient of a plain convolution, and its own input gradient is that convolution.
+Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                        const ConvTranspose2dOptions& options) {
+  using namespace lockstep::detail;
+  constexpr const char* kName = "conv_transpose2d";
+  const kernels::Conv conv = opposite_conv(input.shape(), weight.shape(), options);
+  const Tensor x = dense(kName, input), w = dense(kName, "weight", weight, input);
+  dense_vector(kName, "bias", bias, conv.in_channels, input);
+  Tensor y = empty({conv.batch, conv.in_channels, conv.y.in, conv.x.in}, DType::f32, x.device());
+  if (conv.batch > 0) {
+    kernels::run(x.device(), &Table::conv_backward, conv, floats(y), floats(w), floats(x),
+                 {floats(y)}, {}, {});
+  }
+  y = record(kName, y, {input, weight},
+             [conv, x = Saved(x), w = Saved(w)](const Tensor& dy, Gradients& dx) {
+               const Tensor gradient = raw::contiguous(dy), dinput = empty_like(*x);
+               if (conv.batch > 0 && dx.wanted(0)) {
+                 kernels::run(dy.device(), &Table::conv, conv, floats(gradient), floats(*w),
+                              nullptr, Activation::none, floats(dinput));
+               }
+               dx.add(0, dinput);
+               if (conv.batch == 0) return dx.add(1, zeros_like(*w));
+               if (!dx.wanted(1)) return;
+               kernels::run(dy.device(), &Table::conv_backward, conv, floats(gradient), floats(*w),
+                            floats(*x), {}, output(dx, 1), {});
+             });
+  return bias.defined() ? y + bias.reshape({conv.in_channels, 1, 1}) : y;
+}
+
+}  // namespace lockstep::nn::functional
