@@ -4,6 +4,7 @@
 
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/detail/noise.h"
+#include "lockstep/tensor/detail/draw_log.h"
 #include "lockstep/tensor/detail/own_stream.h"
 
 namespace lockstep {
@@ -35,8 +36,12 @@ uint64_t draw_below(uint64_t bound, Generator& generator) { return generator.nex
 }  // namespace
 
 uint64_t Generator::next() {
+  detail::DrawLog* const log = detail::draw_log.get();
+  if (log != nullptr && log->position++ < log->values.size()) return log->values[log->position - 1];
   const kernels::RandomBlock block = kernels::philox(seed_, stream_, position_++);
-  return uint64_t{block.word[0]} << 32 | block.word[1];
+  const uint64_t value = uint64_t{block.word[0]} << 32 | block.word[1];
+  if (log != nullptr) log->values.push_back(value);
+  return value;
 }
 
 Generator& default_generator() {

@@ -59,6 +59,7 @@ void refuse_foreign_flags(const TaskOptions& options) {
   };
   refuse_if(options.heads.has_value(), "--heads", "gpt");
   refuse_if(options.context.has_value(), "--context", "gpt");
+  refuse_if(options.recompute, "--recompute", "gpt");
   refuse_if(options.layers && options.model != "mlp", "--layers", "mlp and gpt");
   refuse_if(options.channels && options.model != "cnn", "--channels", "cnn");
 }

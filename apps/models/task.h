@@ -24,6 +24,7 @@ struct TaskOptions {
   std::optional<int64_t> channels;                // cnn.
   std::optional<int64_t> layers, heads, context;  // gpt; `layers` for mlp too.
   table::Options table;
+  bool recompute = false;  // gpt.
 };
 
 // How a model is trained where the flags are silent.

@@ -22,6 +22,8 @@ void add_step_flags(cli::Command& command, StepFlags& flags) {
   command.flag("--seed", task.seed, "For the weights, the data's order and dropout");
 
   command.flag("--micro-batch", flags.micro_batch, "The most rows in one forward pass").at_least(1);
+  command.flag("--recompute", task.recompute,
+               "gpt: run each block again in backward, to save memory");
   command.flag("--exact", flags.exact, "The same bits at any number of ranks");
   command
       .flag("--optimizer", flags.optimizer, "Default: sgd for toy and mlp, adamw for cnn and gpt")

@@ -6,6 +6,7 @@
 #include "lockstep/autograd/autograd.h"
 #include "lockstep/nn/dropout.h"
 #include "lockstep/nn/layers.h"
+#include "lockstep/nn/recompute.h"
 #include "lockstep/tensor/random.h"
 
 // GPT-2, a decoder-only transformer. Its parameters have Hugging Face's names.
@@ -19,6 +20,7 @@ struct GptConfig {
   int64_t layers = 4;
   double dropout = 0;
   double norm_epsilon = 1e-5;
+  bool recompute = false;  // Keeps only each block's input for the backward pass.
 };
 
 // The running sum that each half of a block reads, normalized, and then adds to. An addition waits
@@ -48,12 +50,13 @@ struct GptBlock : nn::Module {
   nn::Linear& down = add<nn::Linear>("mlp.c_proj", 4 * width, width);
   nn::Dropout& drop = add<nn::Dropout>("drop", config.dropout);
 
-  void operator()(ResidualStream& stream, KeyValueCache* cache) {
+  ResidualStream operator()(ResidualStream stream, KeyValueCache* cache) {
     const Tensor qkv = to_qkv(stream.read(ln_1));
     const Tensor mixed = cache ? cache->attend(this, qkv, config.heads)
                                : self_attention(qkv, config.heads, {.causal = true});
     stream.pending = drop(from_heads(mixed));
     stream.pending = drop(down(up(stream.read(ln_2), Activation::gelu_tanh)));
+    return stream;
   }
 };
 
@@ -89,7 +92,8 @@ struct Gpt : nn::Module {
     const int64_t length = tokens.size(1);
     const int64_t first = cache ? cache->advance(length) : 0;
     ResidualStream stream{.sum = drop(wte(tokens) + wpe.weight.slice(0, first, first + length))};
-    for (GptBlock* block : blocks) (*block)(stream, cache);
+    for (GptBlock* block : blocks)
+      stream = config.recompute ? nn::recompute(*block, stream, cache) : (*block)(stream, cache);
     return stream.read(*ln_f);
   }
 

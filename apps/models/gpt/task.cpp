@@ -59,6 +59,7 @@ class GptTask : public Task {
                                : gpt_settings_from_folder(folder, options);
     GptConfig& config = settings_.config;
     config.dropout = options.dropout;
+    config.recompute = options.recompute;
     check_gpt_sizes(config);
     const int64_t window = options.context.value_or(std::min(config.context, GptConfig().context));
     open_data(options, window);
