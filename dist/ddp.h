@@ -18,7 +18,8 @@ namespace lockstep::dist {
 
 namespace detail {
 class LossWeight;
-}
+class Replicated;
+}  // namespace detail
 
 // The part of DistributedDataParallel that does not depend on the model's type.
 class Replica {
@@ -50,12 +51,14 @@ class Replica {
   // the loop does after backward: ddp.join([&] { optimizer.step(); }).
   void join(const std::function<void()>& update);
 
+  // Collective, between steps. Shares what was added to the model since it was wrapped.
+  void refresh();
   // Collective. Throws on every rank, naming the tensor and the rank, unless all ranks' parameters
   // have the same bits.
   void check_replicas();
 
  protected:
-  Replica(nn::Module& model, const ProcessGroup& group);
+  Replica(nn::Module& model, const ProcessGroup& group, const NamedTensors& extra_parameters = {});
   ~Replica();
 
   // Arguments of a forward pass: tensors and batches move to the device, and tell their rows.
@@ -74,8 +77,7 @@ class Replica {
   };
 
  private:
-  nn::Module& model_;
-  ProcessGroup group_;
+  std::unique_ptr<detail::Replicated> shared_;
   std::unique_ptr<detail::LossWeight> weight_;
 };
 
@@ -92,8 +94,10 @@ class Replica {
 template <class Model>
 class DistributedDataParallel : public Replica {
  public:
-  DistributedDataParallel(Model& model, const ProcessGroup& group)
-      : Replica(model, group), module(model) {}
+  // `extra_parameters` are trained with the model, but are no part of it.
+  DistributedDataParallel(Model& model, const ProcessGroup& group,
+                          const NamedTensors& extra_parameters = {})
+      : Replica(model, group, extra_parameters), module(model) {}
 
   template <class... Args>
   auto operator()(Args&&... args) {

@@ -28,7 +28,7 @@ struct Loss {
   double weight = 0;
 };
 
-// The batch is on the group's device, and has at least one row.
+// The batch is on the group's device, and has at least one row unless `couples_rows` is set.
 using LossFunction = std::function<Loss(const nn::Batch& micro_batch)>;
 
 // Named sums, such as {{"correct", 97}, {"rows", 100}}.
@@ -52,7 +52,7 @@ struct TrainerOptions {
   bool exact = false;
   double clip = 0;               // The most that the global gradient's norm may be; 0 for no limit.
   nn::Schedule schedule = {};    // By default, a constant rate.
-  uint64_t seed = 0;             // For dropout.
+  uint64_t seed = 0;             // For dropout and noise.
   DType precision = DType::f32;  // Or bf16: see Autocast.
   // Records a step on the GPU and replays it. The loss function must do the same work each time.
   bool cuda_graph = false;
@@ -77,6 +77,12 @@ struct TrainerOptions {
   std::function<void(const StepReport& report)> on_step = {};
   // Before a checkpoint is written, once on_step has seen all of its steps.
   std::function<void()> before_save = {};
+
+  // The loss calls all_gather_rows, so each rank calls it once in every step, even with no rows.
+  // The same holds for evaluate. This rules out micro-batches, exact mode and a CUDA graph.
+  bool couples_rows = false;
+  // Trained and saved with the model, but no part of it, such as a loss's temperature.
+  NamedTensors extra_parameters = {};
 };
 
 // Runs the training loop, so that the number of ranks changes only its speed:
@@ -116,6 +122,8 @@ class Trainer {
   bool resume();
   // Writes the checkpoint now. A stop and `checkpoint_every` do so by themselves.
   void save();
+  // Shares what was added to the model since. A step, a save and a resume do so by themselves.
+  void refresh();
   // Throws, naming the rank, unless all ranks have the same parameters and place in the data.
   void check_replicas();
 

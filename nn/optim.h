@@ -114,6 +114,7 @@ class Optimizer {
   std::vector<ParamGroup> groups_;
   NamedTensors added_state_;
   mutable std::vector<Tensor> listed_;
+  bool has_noticed_ = false;
 };
 
 // PyTorch's rules that one kernel applies to all parameters, in one sweep.

@@ -3,9 +3,11 @@
 #include <unordered_set>
 
 #include "lockstep/autograd/detail/node.h"
+#include "lockstep/kernels/log.h"
 #include "lockstep/nn/detail/settings.h"
 #include "lockstep/nn/optim.h"
 #include "lockstep/tensor/detail/raw.h"
+#include "lockstep/tensor/detail/storage.h"
 
 namespace lockstep::nn {
 namespace {
@@ -24,6 +26,18 @@ void require_state_name(const std::string& name, bool is_taken) {
   LOCKSTEP_REQUIRE(!name.empty() && name.find('.') == name.npos && !is_taken,
                    "optimizer: state needs a name of its own, with no dot, and \"{}\" is not one",
                    name);
+}
+
+// True if it gave the notice.
+bool notice_unshared(const Tensor& parameter, size_t position) {
+  const lockstep::detail::Node& node = *parameter.state().node;
+  if (!node.has_grad || !node.grad.state().storage->is_one_ranks) return false;
+  log_notice(fmt::format(
+      "the optimizer's parameter {}, {}, is no part of the wrapped model, so each rank updates it "
+      "from its own rows, and they drift apart. Give it to the wrapper in extra_parameters, or add "
+      "it to the model and call refresh()",
+      position, raw::describe(parameter)));
+  return true;
 }
 
 }  // namespace
@@ -150,8 +164,10 @@ void Optimizer::settle(const Tensor& gradient_scale) {
     }
     rates_changed();
   }
-  for (auto& [parameter, group, state] : slots_) {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    auto& [parameter, group, state] = slots_[i];
     raw::require_same_device("optimizer", slots_[0].parameter, parameter);
+    has_noticed_ = has_noticed_ || notice_unshared(parameter, i);
     if (state || !parameter.requires_grad()) continue;
     const NoGrad no_grad;
     NamedTensors made = initial_state(parameter, group);
@@ -189,6 +205,7 @@ NamedTensors Optimizer::state_dict() {
         rates.push_back(std::bit_cast<int64_t>(rate));
     }
   }
+  tensors.set("rates", tensor(rates, {std::ssize(rates) / 2, 2}));
   return tensors;
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "lockstep/dist/ddp/gathers.h"
+
 namespace lockstep::dist::detail {
 namespace {
 
@@ -62,7 +64,8 @@ void Buckets::run_pass(const Tensor& mean_loss, const Pass& pass) {
   pass_ = pass;
   const Pass* const outer = std::exchange(running_pass_, &pass);
   try {
-    if (pass.weight > 0 && mean_loss.requires_grad()) mean_loss.backward();
+    const Tensor root = Gathers::of_this_thread().root_for(mean_loss, pass.weight);
+    if (root.defined() && root.requires_grad()) root.backward();
     if (pass_) {  // No pass reached the model. The other ranks must still hear from this one.
       pass_began({});
       pass_ended();
@@ -77,6 +80,8 @@ void Buckets::run_pass(const Tensor& mean_loss, const Pass& pass) {
 
 float Buckets::pass_began(std::span<Node* const> leaves) {
   const float seed = pass_->is_unweighted ? 1 : choose_seed(leaves);
+  Gathers::of_this_thread().begin_pass(pass_->late_factor);
+  if (!is_alone_ && group_.rank() == 0) outside_.find(leaves);
   weight_ += pass_->weight;
   if (!pass_->reduces) return seed;
 
@@ -95,6 +100,7 @@ float Buckets::pass_began(std::span<Node* const> leaves) {
 
 float Buckets::choose_seed(std::span<Node* const> leaves) {
   const auto weight = static_cast<float>(pass_->weight);
+  if (weight == 0 && running_pass_ != nullptr) return 1;  // It carries only others' gradients.
   if (std::all_of(leaves.begin(), leaves.end(),
                   [this](const Node* leaf) { return leaf->listener == this; })) {
     return weight;
@@ -109,7 +115,7 @@ float Buckets::choose_seed(std::span<Node* const> leaves) {
 }
 
 void Buckets::leaf_ready(Node& leaf) {
-  if (pass_->weight == 0) leaf.has_grad = false;  // A plain pass over no rows.
+  if (pass_->weight == 0 && running_pass_ == nullptr) leaf.has_grad = false;  // It had no rows.
   if (pass_->late_factor != 1 && leaf.has_grad) {
     raw::binary_in_place<kernels::op::Mul>(leaf.grad,
                                            raw::scalar_like(leaf.grad, pass_->late_factor));
@@ -125,6 +131,7 @@ void Buckets::seal(size_t parameter) {
 }
 
 void Buckets::launch_ready_buckets() {
+  if (Gathers::of_this_thread().hold_buckets()) return;
   for (; launched_ < buckets_.size() && buckets_[launched_].waiting == 0; ++launched_) {
     Bucket& bucket = buckets_[launched_];
     inspect({bucket.values.data<float>(), bucket.gradient_count});
@@ -159,7 +166,10 @@ void Buckets::wait_for_buckets() {
 }
 
 void Buckets::pass_ended() {
+  Gathers::of_this_thread().end_pass();
+  outside_.mark_gradients();
   if (!std::exchange(pass_, std::nullopt)->reduces) return;
+  launch_ready_buckets();
   weight_ = 0;
   wait_for_buckets();
   total_.publish();
@@ -167,6 +177,7 @@ void Buckets::pass_ended() {
 }
 
 void Buckets::pass_abandoned() noexcept {
+  Gathers::of_this_thread().end_pass();
   try {
     wait_for_buckets();  // They are still being written to.
   } catch (const std::exception&) {

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "lockstep/dist/ddp/gradient_buffer.h"
+#include "lockstep/dist/ddp/notices.h"
 #include "lockstep/kernels/detail/activity.h"
 
 namespace lockstep::dist::detail {
@@ -28,7 +29,7 @@ class Buckets : protected lockstep::detail::PassListener {
     float late_factor = 1;  // What the seed could not carry.
   };
 
-  // Cuts the buckets afresh if parameters were frozen or thawed.
+  // Cuts the buckets afresh if parameters were added, frozen or thawed.
   void follow_model();
   void run_pass(const Tensor& mean_loss, const Pass& pass);
   ptrdiff_t gradients_held() const;
@@ -72,6 +73,7 @@ class Buckets : protected lockstep::detail::PassListener {
   std::vector<char> reached_;                         // By parameter.
   std::vector<std::optional<activity::Span>> spans_;  // By bucket, while it is under way.
   size_t launched_ = 0, finished_ = 0;
+  OutsideLeaves outside_;
 };
 
 }  // namespace lockstep::dist::detail

@@ -2,19 +2,21 @@
 
 #include "lockstep/dist/ddp/loss_weight.h"
 #include "lockstep/dist/ddp/replicas.h"
+#include "lockstep/dist/ddp/replicated.h"
 
 namespace lockstep::dist {
 
-Replica::Replica(nn::Module& model, const ProcessGroup& group) : model_(model), group_(group) {
-  detail::replicate(model, group);
-  weight_ = std::make_unique<detail::LossWeight>(model.named_parameters(), group);
-}
+Replica::Replica(nn::Module& model, const ProcessGroup& group, const NamedTensors& extra_parameters)
+    : shared_(std::make_unique<detail::Replicated>(model, extra_parameters, group)),
+      weight_(std::make_unique<detail::LossWeight>(shared_->parameters(), group)) {}
 
 Replica::~Replica() = default;
 
 // The phase is the training thread's: passes under NoGrad may come from any.
 Replica::ForwardPass::ForwardPass(Replica& replica) {
-  if (is_grad_enabled()) phase_ = std::make_unique<activity::PhaseScope>(activity::Phase::forward);
+  if (!is_grad_enabled()) return;
+  phase_ = std::make_unique<activity::PhaseScope>(activity::Phase::forward);
+  replica.shared_->notice_growth();
   replica.weight_->note_forward();
 }
 
@@ -27,8 +29,8 @@ Tensor Replica::end_forward(Tensor output) {
 
 Tensor Replica::admit(const Tensor& input) {
   if (!input.defined()) return input;
-  if (input.dim() > 0) weight_->note_rows(input.size(0));
-  return input.to(group_.device());
+  if (input.dim() > 0) weight_->note_rows(input.size(0), input.numel());
+  return input.to(shared_->group.device());
 }
 
 nn::Batch Replica::admit(const nn::Batch& batch) {
@@ -40,6 +42,7 @@ nn::Batch Replica::admit(const nn::Batch& batch) {
 }
 
 void Replica::backward(const Tensor& mean_loss, double weight) {
+  shared_->notice_growth();
   weight_->backward(mean_loss, weight);
 }
 
@@ -50,6 +53,11 @@ Replica::NoSync::~NoSync() { weight_.syncs = outer_; }
 
 void Replica::join(const std::function<void()>& update) { weight_->join(update); }
 
-void Replica::check_replicas() { detail::check_replicas(model_, group_); }
+void Replica::refresh() {
+  shared_->refresh();
+  weight_->set_parameters(shared_->parameters());
+}
+
+void Replica::check_replicas() { detail::check_replicas(shared_->parameters(), shared_->group); }
 
 }  // namespace lockstep::dist

@@ -65,7 +65,8 @@ class GradientBuffer {
 
   const std::vector<Trainable>& parameters() const { return parameters_; }
   bool is_all_frozen() const;
-  // Lays itself out afresh, and returns true, if parameters were frozen or thawed since last time.
+  void set_parameters(NamedTensors parameters) { all_parameters_ = std::move(parameters); }
+  // Lays itself out afresh, and returns true, if parameters were added, frozen or thawed since.
   bool follow_frozen_parameters();
 
   // Elements [begin, end) of the buffer.
@@ -104,7 +105,7 @@ class GradientBuffer {
   void lay_out();
   void release() const;
 
-  const NamedTensors all_parameters_;
+  NamedTensors all_parameters_;
   const int rank_, ranks_;
   const Device device_;
   const Tensor scratch_, vote_;  // The vote is on the device, where a recorded step sees it change.

@@ -5,6 +5,15 @@
 
 namespace lockstep::dist::detail {
 
+constexpr const char* kSumOfLosses =
+    R"(For a sum of losses, add them and go backward once. A GAN's step is:
+  d.zero_grad();
+  D.backward(loss(D(real), 1) + loss(D(fake.detach()), 0), rows);
+  d_optimizer.step();
+  g.zero_grad(), d.zero_grad();
+  G.backward(loss(D(fake), 1), rows);
+  g_optimizer.step();)";
+
 // A model that is frozen whole, as a GAN's critic is while its generator learns, is only passed
 // through.
 void LossWeight::note_forward() {
@@ -16,13 +25,17 @@ void LossWeight::note_forward() {
   forwards_.emplace_back();
 }
 
-void LossWeight::note_rows(int64_t rows) {
-  if (is_grad_enabled() && notes_forward_ && !forwards_.back().rows) forwards_.back().rows = rows;
+void LossWeight::note_rows(int64_t rows, int64_t elements) {
+  if (!is_grad_enabled() || !notes_forward_ || forwards_.back().rows) return;
+  forwards_.back().rows = rows;
+  forwards_.back().elements = elements;
 }
 
 void LossWeight::note_output(const Tensor& output) {
   if (!is_grad_enabled() || !notes_forward_ || forwards_.empty()) return;
-  if (lockstep::detail::node_of(output) != nullptr) forwards_.back().output = output.state().node;
+  if (lockstep::detail::node_of(output) == nullptr) return;
+  forwards_.back().output = output.state().node;
+  if (output.dim() > 0) forwards_.back().elements = output.numel();
 }
 
 void LossWeight::forget_dropped_forwards() {
@@ -35,6 +48,11 @@ void LossWeight::backward(const Tensor& mean_loss, double weight) {
   follow_model();
   check_earlier_gradients();
   run_pass(mean_loss, {.weight = weight, .reduces = syncs});
+}
+
+void LossWeight::set_parameters(NamedTensors parameters) {
+  total_.set_parameters(std::move(parameters));
+  if (!total_.is_all_frozen()) follow_model();
 }
 
 // A rank that has joined says so with its vote in each reduction.
@@ -75,8 +93,8 @@ double LossWeight::weight_of_plain_pass() {
                    kAdvice);
   LOCKSTEP_REQUIRE(forwards_.size() == 1,
                    "loss.backward() counts for the rows of one forward pass, but the wrapper has "
-                   "seen {} outside NoGrad since the last backward pass. {}",
-                   forwards_.size(), kAdvice);
+                   "seen {} outside NoGrad since the last backward pass. {} {}",
+                   forwards_.size(), kAdvice, forwards_.size() > 1 ? kSumOfLosses : "");
   LOCKSTEP_REQUIRE(forwards_[0].rows.has_value(),
                    "loss.backward() counts for the rows of the forward pass, but that was given no "
                    "tensor or batch to tell them from. {}",
@@ -96,13 +114,16 @@ void LossWeight::check_earlier_gradients() {
   LOCKSTEP_REQUIRE(!is_reduced_,
                    "'{}' still holds the gradient of the last reduction. Call zero_grad before the "
                    "next backward pass (the model's, if the optimizer does not cover this "
-                   "parameter), or accumulate within ddp.no_sync().",
-                   kept->name);
+                   "parameter). For one mean over several micro-batches, accumulate within "
+                   "ddp.no_sync(). {}",
+                   kept->name, kSumOfLosses);
 }
 
 float LossWeight::pass_began(std::span<Node* const> leaves) {
   if (!pass_) pass_ = pass_from_outside();
   if (pass_->reduces) total_.clear_summary();
+  if (running_pass_ == nullptr && group_.world_size() > 1)
+    rows_check_.report(total_, forwards_[0].elements, *forwards_[0].rows);
   // Alone and in one pass, the mean is already what backward gives.
   pass_->is_unweighted = group_.world_size() == 1 && weight_ == 0 && pass_->reduces;
   return Buckets::pass_began(leaves);
@@ -114,6 +135,7 @@ void LossWeight::pass_ended() {
   holds_gradients_ = gradients_held() > 0;
   Buckets::pass_ended();
   if (!pass.reduces) return;
+  rows_check_.compare(total_, group_.rank());
   if (!pass.is_unweighted) divide_by_weight();
   activity::step.store(++reductions_, std::memory_order_relaxed);
 }

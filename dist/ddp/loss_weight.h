@@ -12,16 +12,18 @@ class LossWeight final : public Buckets {
 
   void note_forward();
   // The first call after note_forward tells what a plain loss.backward() weighs.
-  void note_rows(int64_t rows);
+  void note_rows(int64_t rows, int64_t elements = 0);
   void note_output(const Tensor& output);
   // As in Replica.
   void backward(const Tensor& mean_loss, double weight);
   void join(const std::function<void()>& update);
+  void set_parameters(NamedTensors parameters);
   bool syncs = true;  // False within no_sync.
 
  private:
   struct Forward {
     std::optional<int64_t> rows;
+    int64_t elements = 0;  // Of the output, or else of the input that told the rows.
     std::optional<std::weak_ptr<Node>> output;  // Once it is gone, no loss can depend on it.
   };
 
@@ -39,6 +41,7 @@ class LossWeight final : public Buckets {
   int64_t reductions_ = 0;
   std::vector<Forward> forwards_;  // Since the last backward pass.
   bool notes_forward_ = false;     // Whether the pass under way is the last of them.
+  RowsCheck rows_check_;
 };
 
 }  // namespace lockstep::dist::detail

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <optional>
 
-#include "lockstep/autograd/detail/node.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/wire/gather.h"
 #include "lockstep/tensor/detail/raw.h"
@@ -62,13 +61,17 @@ const std::string& name_at(const NamedTensors& tensors, size_t position) {
   return (tensors.begin() + static_cast<ptrdiff_t>(position))->first;
 }
 
-void require_same_model(const nn::Module& model, const ProcessGroup& group) {
+}  // namespace
+
+void require_same_model(const NamedTensors& parameters, const NamedTensors& buffers,
+                        const ProcessGroup& group) {
+  if (group.world_size() == 1) return;
   Entries layout;
-  for (const auto& [name, value] : model.named_parameters()) {
+  for (const auto& [name, value] : parameters) {
     layout.push_back(fmt::format("parameter '{}' {}{}", name, raw::describe(value),
                                  value.requires_grad() ? "" : ", frozen"));
   }
-  for (const auto& [name, value] : model.named_buffers()) {
+  for (const auto& [name, value] : buffers) {
     layout.push_back(fmt::format("buffer '{}' {}", name, raw::describe(value)));
   }
   if (const auto found = first_disagreement(layout, group)) {
@@ -77,21 +80,6 @@ void require_same_model(const nn::Module& model, const ProcessGroup& group) {
         "Every rank must add the same parameters in the same order.",
         rank_table(found->values));
   }
-}
-
-}  // namespace
-
-void replicate(nn::Module& model, const ProcessGroup& group) {
-  for (const auto& [name, value] : model.named_parameters()) {
-    const auto* node = lockstep::detail::node_of(value);
-    LOCKSTEP_REQUIRE(node == nullptr || !node->used.defined(),
-                     "'{}' already belongs to a DistributedDataParallel or a Trainer. A Trainer "
-                     "takes the plain model, and only one of them may hold it at a time.",
-                     name);
-  }
-  if (group.world_size() > 1) require_same_model(model, group);
-  model.to(group.device());
-  broadcast_state(model.state_dict(), group);
 }
 
 void broadcast_state(const NamedTensors& state, const ProcessGroup& group) {
@@ -103,9 +91,8 @@ void broadcast_state(const NamedTensors& state, const ProcessGroup& group) {
   }
 }
 
-void check_replicas(const nn::Module& model, const ProcessGroup& group) {
-  const NamedTensors named = model.named_parameters();
-  const auto found = first_differing(named, group);
+void check_replicas(const NamedTensors& parameters, const ProcessGroup& group) {
+  const auto found = first_differing(parameters, group);
   if (!found) return;
 
   const std::vector<int> odd = found->odd_ranks();
@@ -113,7 +100,7 @@ void check_replicas(const nn::Module& model, const ProcessGroup& group) {
       "the replicas have drifted apart: '{}' differs {} {}:\n{}\n"
       "Something wrote to it on some ranks only, or memory is failing. "
       "Resume from the last checkpoint, which was checked when it was saved.",
-      name_at(named, found->position), std::ssize(odd) < group.world_size() ? "on" : "between",
+      name_at(parameters, found->position), std::ssize(odd) < group.world_size() ? "on" : "between",
       name_ranks(odd), rank_table(found->values));
 }
 

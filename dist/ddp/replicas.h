@@ -12,11 +12,12 @@
 // Making ranks agree, and checking that they do. Every function with a group is collective.
 namespace lockstep::dist::detail {
 
-// Checks that all ranks built the same model, moves it to the device, and broadcasts rank 0's.
-void replicate(nn::Module& model, const ProcessGroup& group);
+// Throws on every rank unless all have tensors of the same names and shapes.
+void require_same_model(const NamedTensors& parameters, const NamedTensors& buffers,
+                        const ProcessGroup& group);
 void broadcast_state(const NamedTensors& state, const ProcessGroup& group);
 // Throws on every rank unless the parameters have the same bits on all.
-void check_replicas(const nn::Module& model, const ProcessGroup& group);
+void check_replicas(const NamedTensors& parameters, const ProcessGroup& group);
 // The name of the first buffer whose bits differ between ranks, if one does.
 std::optional<std::string> differing_buffer(const nn::Module& model, const ProcessGroup& group);
 

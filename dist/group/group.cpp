@@ -6,7 +6,6 @@
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/rendezvous/decisions.h"
 #include "lockstep/kernels/detail/check.h"
-#include "lockstep/nn/dropout.h"
 
 namespace lockstep::dist::detail {
 
@@ -37,11 +36,8 @@ Group::Group(const Settings& settings)
 void Group::set_up_engines(const std::vector<Peer>& peers) {
   const Settings& settings = info_.settings;
   describe_layout(peers, info_);
-  agree_on_cpu_variant(peers, settings.rank);
-  nn::detail::set_dropout_stream(settings.rank);
   const double cores = cores_per_rank(peers, settings.rank);
-  const int threads = settings.threads.value_or(std::max(1, static_cast<int>(cores)));
-  set_num_threads(threads);
+  process_ = ProcessSettings::join(settings, peers, cores);
 
   const auto all_gather = std::bind_front(&Group::all_gather_text, this);
   device_engine_ = set_up_device({info_, all_gather, [this] { health_.throw_if_failed(); }});
@@ -52,7 +48,7 @@ void Group::set_up_engines(const std::vector<Peer>& peers) {
   const bool thread_allowed = settings.world_size > 1 &&
                               (!device_engine_ || device_engine_->allows_thread()) &&
                               (!host_engine || host_engine->allows_thread());
-  info_.progress = thread_allowed ? choose_progress(info_, cores, threads) : Progress::caller;
+  info_.progress = thread_allowed ? choose_progress(info_, cores, num_threads()) : Progress::caller;
   queue_->open_for_program({info_.progress == Progress::thread, /*may_spin=*/cores >= 1},
                            std::move(host_engine), device_engine_);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lockstep/dist/collectives/queue.h"
+#include "lockstep/dist/group/process_settings.h"
 #include "lockstep/dist/monitor/monitor.h"
 
 namespace lockstep::dist::detail {
@@ -22,6 +23,7 @@ class Group {
 
   GroupInfo info_;
   const int exceptions_at_birth_ = std::uncaught_exceptions();
+  std::shared_ptr<const ProcessSettings> process_;
   Health health_;
   std::shared_ptr<Engine> device_engine_;
   std::unique_ptr<Tracing> tracing_;  // Null unless a trace is wanted.

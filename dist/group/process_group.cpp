@@ -1,6 +1,7 @@
 // Checks each request, turns it into a Call, and hands it to the queue.
 #include "lockstep/dist/process_group.h"
 
+#include "lockstep/dist/group/gradient_notice.h"
 #include "lockstep/dist/group/group.h"
 #include "lockstep/tensor/detail/raw.h"
 
@@ -18,6 +19,7 @@ void check_operand(const char* op, const Tensor& tensor, const GroupInfo& info) 
                    "{}: the tensor is on cuda, but the group's device is the CPU. Move the tensor, "
                    "or set up the group with device cuda",
                    op);
+  detail::note_operand(op, tensor, info);
 }
 
 void check_rank(const char* op, const char* role, int rank, const GroupInfo& info) {

@@ -17,7 +17,7 @@ class BucketSum final : public GradientSum, private Buckets {
     total_.clear_summary();
     for (const nn::Batch& batch : share) {
       const ptrdiff_t held = gradients_held();
-      const Loss loss = batch.rows > 0 ? forward(batch) : Loss{};
+      const Loss loss = forward(batch);
       LOCKSTEP_REQUIRE(
           gradients_held() == held,
           "Trainer: the loss function discarded the gradients of earlier micro-batches. "

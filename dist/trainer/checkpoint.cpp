@@ -1,10 +1,6 @@
 #include "lockstep/dist/trainer/checkpoint.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
-
-#include <cmath>
-#include <sstream>
 
 #include "lockstep/dist/ddp/replicas.h"
 #include "lockstep/dist/os/text.h"
@@ -15,8 +11,9 @@
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr int64_t kCheckpointVersion = 1;
-constexpr std::string_view kModelPrefix = "model.", kOptimizerPrefix = "optimizer.",
+constexpr int64_t kCheckpointVersion = 2;
+constexpr std::string_view kModelPrefix = "model.", kExtraPrefix = "extra.",
+                           kOptimizerPrefix = "optimizer.", kGroupPrefix = "group.",
                            kDefinitionPrefix = "run.";
 
 uint32_t checksum_text(std::string text, uint32_t crc) {
@@ -61,6 +58,12 @@ void require_intact(const Safetensors& contents) {
   }
 }
 
+size_t groups_described(std::string_view optimizer) {
+  size_t count = 0;
+  for (size_t at = 0; (at = optimizer.find("(lr=", at)) != optimizer.npos; ++at) ++count;
+  return count;
+}
+
 void require_same_run(const Metadata& metadata, const Metadata& definition) {
   std::map<std::string, std::pair<std::string, std::string>> sides;
   for (const auto& [key, value] : metadata) {
@@ -68,6 +71,11 @@ void require_same_run(const Metadata& metadata, const Metadata& definition) {
       sides[key.substr(kDefinitionPrefix.size())].first = value;
   }
   for (const auto& [key, value] : definition) sides[key].second = value;
+  // A group may be added before the Trainer is built in one run, and after it in the next. Each
+  // group's settings are compared again as it is loaded.
+  const auto& [saved, live] = sides["optimizer"];
+  const bool has_groups = stored_count(metadata, "checkpoint_version") > 1;
+  if (has_groups && groups_described(saved) != groups_described(live)) sides.erase("optimizer");
 
   const auto shown = [](const std::string& value) {
     return value.empty() ? "not set" : printable(value, 1000);
@@ -84,119 +92,93 @@ void require_same_run(const Metadata& metadata, const Metadata& definition) {
   }
 }
 
-// The saved values for exactly the tensors of `live`.
-NamedTensors saved_state(const NamedTensors& file, std::string_view prefix,
-                         const NamedTensors& live) {
-  NamedTensors saved;
-  std::string differences;
-  for (const auto& [stored_name, value] : file) {
-    if (!stored_name.starts_with(prefix)) continue;
-    const std::string name = stored_name.substr(prefix.size());
-    const Tensor* wanted = live.find(name);
-    if (wanted == nullptr || wanted->shape() != value.shape() || wanted->dtype() != value.dtype()) {
-      differences += fmt::format("\n  {} was {}, and is now {}", stored_name, raw::describe(value),
-                                 wanted == nullptr ? "absent" : raw::describe(*wanted));
-    }
-    saved.set(name, value);
+// The entries whose names have the prefix, without it.
+template <class Entries>
+void take_prefixed(const Entries& entries, std::string_view prefix, const auto& take) {
+  for (const auto& [name, value] : entries) {
+    if (name.starts_with(prefix)) take(name.substr(prefix.size()), value);
   }
-  for (const auto& [name, value] : live) {
-    if (saved.contains(name)) continue;
-    differences +=
-        fmt::format("\n  {}{} was absent, and is now {}", prefix, name, raw::describe(value));
+}
+
+NamedTensors tensors_under(const Safetensors& file, std::string_view prefix) {
+  NamedTensors found;
+  take_prefixed(file.tensors, prefix, std::bind_front(&NamedTensors::set, &found));
+  return found;
+}
+
+SavedOptimizer optimizer_in(const Safetensors& file, const Checkpoint& run) {
+  SavedOptimizer saved{tensors_under(file, kOptimizerPrefix), {}};
+  if (stored_count(file.metadata, "checkpoint_version") == 1) {
+    return SavedOptimizer::of_version_1(saved.tensors, file.metadata, run.optimizer,
+                                        run.shared.parameters());
   }
-  if (!differences.empty()) fail<InputError>("it holds other tensors:{}", differences);
+  take_prefixed(file.metadata, kGroupPrefix,
+                [&](const std::string& name, const auto& text) { saved.groups[name] = text; });
   return saved;
-}
-
-RunPosition stored_position(const Metadata& metadata) {
-  return {stored_count(metadata, "step"), stored_count(metadata, "batches"),
-          stored_count(metadata, "non_finite_streak")};
-}
-
-// The schedule's factor, and then each group's own rate.
-std::vector<double> rates_of(const nn::Optimizer& optimizer) {
-  std::vector<double> rates{optimizer.lr_factor()};
-  for (size_t i = 0; i < optimizer.group_count(); ++i) rates.push_back(optimizer.base_lr(i));
-  return rates;
-}
-
-std::vector<double> stored_rates(const Metadata& metadata, const nn::Optimizer& optimizer) {
-  std::vector<double> rates = rates_of(optimizer);
-  const auto entry = metadata.find("rates");
-  if (entry == metadata.end()) return rates;
-  std::istringstream text(entry->second);
-  text.imbue(std::locale::classic());
-  for (double& rate : rates) {
-    if (text >> rate && rate >= 0 && std::isfinite(static_cast<float>(rate))) continue;
-    fail<InputError>("its 'rates' are '{}', but the optimizer needs a factor and {} more",
-                     printable(entry->second), optimizer.group_count());
-  }
-  return rates;
 }
 
 // What the other ranks need to know of the file, beside its tensors.
 struct Outline {
-  uint8_t exists = 0;
+  uint8_t exists = 0, groups_wait = 0;
   RunPosition position;
-  std::vector<double> rates;
-  std::vector<uint64_t> with_state;  // Positions among the optimizer's parameters.
   auto fields() {
-    return std::tie(exists, position.step, position.batches, position.non_finite_streak, rates,
-                    with_state);
+    return std::tie(exists, groups_wait, position.step, position.batches,
+                    position.non_finite_streak);
   }
 };
 
-Outline outline_of(const Safetensors& file, const nn::Optimizer& optimizer) {
-  Outline outline{true, stored_position(file.metadata), stored_rates(file.metadata, optimizer)};
-  for (size_t i = 0; i < optimizer.parameters().size(); ++i) {
-    const std::string prefix = fmt::format("{}{}.", kOptimizerPrefix, i);
-    if (file.tensors.contains(prefix + "momentum") || file.tensors.contains(prefix + "exp_avg"))
-      outline.with_state.push_back(i);
-  }
-  return outline;
+Outline load_on_this_rank(Checkpoint& run) {
+  const Safetensors file = load_safetensors(run.path);
+  require_intact(file);
+  require_same_run(file.metadata, run.definition);
+  const RunPosition position{stored_count(file.metadata, "step"),
+                             stored_count(file.metadata, "batches"),
+                             stored_count(file.metadata, "non_finite_streak")};
+  const NamedTensors weights = tensors_under(file, kModelPrefix);
+  const NamedTensors extras = tensors_under(file, kExtraPrefix);
+  const std::string differences =
+      tensor_differences(weights, run.shared.model.state_dict(), kModelPrefix) +
+      tensor_differences(extras, run.shared.extras.state_dict(), kExtraPrefix);
+  if (!differences.empty()) fail<InputError>("it holds other tensors:{}", differences);
+
+  SavedOptimizer optimizer = optimizer_in(file, run);
+  optimizer.load_into(run.optimizer, run.shared.parameters());
+  run.shared.model.load_state_dict(weights);
+  run.shared.extras.load_state_dict(extras);
+  run.waiting = std::move(optimizer);
+  return {true, !run.waiting->groups.empty(), position};
 }
 
-// A frozen parameter has no state, but the run may have trained it earlier or be about to thaw it.
-void make_room_for_moments(nn::Optimizer& optimizer, const Outline& outline) {
-  std::vector<Tensor> thawed;
-  for (const uint64_t i : outline.with_state) {
-    const Tensor& parameter = optimizer.parameters().at(i);
-    if (!parameter.requires_grad()) thawed.push_back(parameter.requires_grad_());
-  }
-  optimizer.state_dict();
-  for (const Tensor& parameter : thawed) parameter.requires_grad_(false);
-}
-
-Outline load_on_this_rank(const Checkpoint& run) {
-  const Safetensors contents = load_safetensors(run.path);
-  require_intact(contents);
-  require_same_run(contents.metadata, run.definition);
-  Outline outline = outline_of(contents, run.optimizer);
-  const NamedTensors weights = saved_state(contents.tensors, kModelPrefix, run.model.state_dict());
-  make_room_for_moments(run.optimizer, outline);
-  run.optimizer.load_state_dict(
-      saved_state(contents.tensors, kOptimizerPrefix, run.optimizer.state_dict()));
-  run.model.load_state_dict(weights);
-  return outline;
+void reading_on_rank_zero(const Checkpoint& run, const std::function<void()>& read) {
+  on_rank_zero(run.shared.group, [&] {
+    try {
+      read();
+    } catch (const InputError& error) {
+      fail<InputError>("cannot resume from {}: {}", run.path.string(), error.what());
+    }
+  });
 }
 
 Safetensors contents_of(const Checkpoint& run, const RunPosition& position) {
   Safetensors contents;
-  for (const auto& [name, value] : run.model.state_dict()) {
-    contents.tensors.set(std::string(kModelPrefix) + name, value);
-  }
-  for (const auto& [name, value] : run.optimizer.state_dict()) {
-    contents.tensors.set(std::string(kOptimizerPrefix) + name, value);
-  }
   contents.metadata = {{"format", "pt"},
                        {"checkpoint_version", std::to_string(kCheckpointVersion)},
                        {"step", std::to_string(position.step)},
                        {"batches", std::to_string(position.batches)},
-                       {"non_finite_streak", std::to_string(position.non_finite_streak)},
-                       {"rates", fmt::format("{}", fmt::join(rates_of(run.optimizer), " "))}};
-  for (const auto& [key, value] : run.definition) {
-    contents.metadata[std::string(kDefinitionPrefix) + key] = value;
-  }
+                       {"non_finite_streak", std::to_string(position.non_finite_streak)}};
+  const auto add_tensors = [&](std::string_view prefix, const NamedTensors& tensors) {
+    for (const auto& [name, value] : tensors)
+      contents.tensors.set(std::string(prefix) + name, value);
+  };
+  const auto add_texts = [&](std::string_view prefix, const Metadata& texts) {
+    for (const auto& [key, value] : texts) contents.metadata[std::string(prefix) + key] = value;
+  };
+  const SavedOptimizer optimizer = SavedOptimizer::of(run.optimizer, run.shared.parameters());
+  add_tensors(kModelPrefix, run.shared.model.state_dict());
+  add_tensors(kExtraPrefix, run.shared.extras.state_dict());
+  add_tensors(kOptimizerPrefix, optimizer.tensors);
+  add_texts(kGroupPrefix, optimizer.groups);
+  add_texts(kDefinitionPrefix, run.definition);
   contents.metadata["checksum"] = checksum_contents(contents);
   return contents;
 }
@@ -204,7 +186,7 @@ Safetensors contents_of(const Checkpoint& run, const RunPosition& position) {
 }  // namespace
 
 void Checkpoint::prepare() const {
-  on_rank_zero(group, [this] {
+  on_rank_zero(shared.group, [this] {
     const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
     std::error_code error, absent;
     std::filesystem::create_directories(folder, error);
@@ -217,32 +199,33 @@ void Checkpoint::prepare() const {
 }
 
 void Checkpoint::write(const RunPosition& position) const {
-  on_rank_zero(group, [&] {
+  on_rank_zero(shared.group, [&] {
     const Safetensors contents = contents_of(*this, position);
     save_safetensors(path, contents.tensors, contents.metadata);
   });
 }
 
-std::optional<RunPosition> Checkpoint::read() const {
+std::optional<RunPosition> Checkpoint::read() {
   Outline outline;
-  on_rank_zero(group, [&] {
+  reading_on_rank_zero(*this, [&] {
     std::error_code unreadable;
-    if (!std::filesystem::exists(path, unreadable) && !unreadable) return;
-    try {
-      outline = load_on_this_rank(*this);
-    } catch (const InputError& error) {
-      fail<InputError>("cannot resume from {}: {}", path.string(), error.what());
-    }
+    if (std::filesystem::exists(path, unreadable) || unreadable) outline = load_on_this_rank(*this);
   });
-  outline = gather_values(group, outline).front();
+  outline = gather_values(shared.group, outline).front();
   if (!outline.exists) return std::nullopt;
-
-  optimizer.set_lr_factor(outline.rates[0]);
-  for (size_t i = 1; i < outline.rates.size(); ++i) optimizer.set_lr(outline.rates[i], i - 1);
-  make_room_for_moments(optimizer, outline);
-  broadcast_state(model.state_dict(), group);
-  broadcast_state(optimizer.state_dict(), group);
+  if (!outline.groups_wait) waiting.reset();
+  if (outline.groups_wait && !waiting) waiting.emplace();
+  broadcast_state(shared.model.state_dict(), shared.group);
+  broadcast_state(shared.extras.state_dict(), shared.group);
+  broadcast_optimizer(optimizer, shared.group);
   return outline.position;
+}
+
+void Checkpoint::finish_reading() {
+  if (!waiting) return;
+  reading_on_rank_zero(*this, [&] { waiting->load_into(optimizer, shared.parameters()); });
+  waiting.reset();
+  broadcast_optimizer(optimizer, shared.group);
 }
 
 }  // namespace lockstep::dist::detail

@@ -3,10 +3,8 @@
 #include <filesystem>
 #include <optional>
 
-#include "lockstep/dist/process_group.h"
-#include "lockstep/nn/module.h"
-#include "lockstep/nn/optim.h"
-#include "lockstep/tensor/safetensors.h"
+#include "lockstep/dist/ddp/replicated.h"
+#include "lockstep/dist/trainer/saved_optimizer.h"
 
 // The checkpoint file, as docs/checkpoints.md describes it. Every function is collective, only
 // rank 0 touches the file, and what fails there is thrown on all ranks.
@@ -21,17 +19,20 @@ struct RunPosition {
 
 struct Checkpoint {
   const std::filesystem::path& path;
-  nn::Module& model;
+  Replicated& shared;
   nn::Optimizer& optimizer;
   const Metadata& definition;
-  const ProcessGroup& group;
+  // Set while the file has optimizer groups that the program has yet to add. Filled on rank 0.
+  std::optional<SavedOptimizer> waiting = {};
 
   // Makes the file's folder. Throws InputError if a save is bound to fail.
   void prepare() const;
   void write(const RunPosition& position) const;
   // Nothing if there is no file. Throws InputError before changing anything if it is damaged or its
   // definition differs.
-  std::optional<RunPosition> read() const;
+  std::optional<RunPosition> read();
+  // Before the state is used: loads those groups, or throws InputError if they are still absent.
+  void finish_reading();
 };
 
 }  // namespace lockstep::dist::detail

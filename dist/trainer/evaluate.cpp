@@ -4,6 +4,7 @@
 
 #include "lockstep/autograd/autograd.h"
 #include "lockstep/autograd/ops.h"
+#include "lockstep/dist/trainer/loss_watch.h"
 #include "lockstep/dist/wire/gather.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "lockstep/nn/noise.h"
@@ -55,6 +56,7 @@ Totals evaluate(nn::Module& model, nn::DataLoader& loader, const ProcessGroup& g
   const activity::PhaseScope phase(activity::Phase::evaluating);
   const EvalMode mode(model);
   const NoGrad no_grad;
+  const GatherGuard guard(options);
   const Autocast precision(options.precision);
   loader.set_shard({group.rank(), group.world_size(), options.micro_batch, options.exact});
   loader.seek(0);
@@ -64,7 +66,7 @@ Totals evaluate(nn::Module& model, nn::DataLoader& loader, const ProcessGroup& g
   const int64_t batches = loader.batches_per_epoch();
   for (int64_t batch = 1; batch <= batches; ++batch) {
     for (const nn::Batch& piece : loader.next_micro_batches()) {
-      if (piece.rows == 0) continue;
+      if (piece.rows == 0 && !options.couples_rows) continue;
       // No training step is negative, so these draws are evaluation's own.
       const nn::RandomScope random(options.seed, -batch, piece.first_row, piece.rows);
       for (const auto& [name, value] : measure(piece.to(group.device())))

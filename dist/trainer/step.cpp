@@ -7,30 +7,26 @@
 #include "lockstep/nn/dropout.h"
 
 namespace lockstep::dist::detail {
-namespace {
 
-// How far the host may run ahead of a GPU before it looks at the results.
-constexpr int64_t kGpuStepsAhead = 16;
-
-}  // namespace
-
-TrainingStep::TrainingStep(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& group,
-                           LossFunction loss, const TrainerOptions& options)
+TrainingStep::TrainingStep(const NamedTensors& parameters, nn::Optimizer& optimizer,
+                           const ProcessGroup& group, LossFunction loss,
+                           const TrainerOptions& options)
     : optimizer_(optimizer),
       loss_(std::move(loss)),
       forward_([this](const nn::Batch& batch) { return forward(batch); }),
       options_(options),
       device_(group.device()),
       ranks_(group.world_size()),
-      sum_(options.exact ? make_exact_sum(model.named_parameters(), group, options.micro_batch)
-                         : make_bucket_sum(model.named_parameters(), group)),
+      sum_(options.exact ? make_exact_sum(parameters, group, options.micro_batch)
+                         : make_bucket_sum(parameters, group)),
+      ahead_(group),
       results_(zeros({kResults}, DType::f32, device_)),
       noted_results_(raw::slice(results_, 0, 0, kNotedResults)),
       scale_(raw::view(results_, {}, {}, kScale)) {
   result(kOne).fill(1);
   if (device_ != Device::cpu) dropout_key_ = raw::to(nn::RandomScope::key(0, 0), device_);
 
-  const int64_t rows = device_ == Device::cpu ? 1 : kGpuStepsAhead;
+  const int64_t rows = device_ == Device::cpu ? 1 : RunAhead::kMostSteps;
   const int64_t width = kNotedResults + sum_->total().summary().numel();
   journal_ = zeros({rows * width}, DType::f32, device_);
   host_journal_.resize(static_cast<size_t>(rows * width));
@@ -42,6 +38,7 @@ TrainingStep::TrainingStep(nn::Module& model, nn::Optimizer& optimizer, const Pr
 
 void TrainingStep::prepare(int64_t number, bool vote_to_stop) {
   number_ = number;
+  if (waiting_.empty()) ahead_.begin_round();
   if (options_.schedule) optimizer_.set_lr_factor(options_.schedule(number));
   if (dropout_key_.defined()) raw::copy(dropout_key_, nn::RandomScope::key(options_.seed, number));
   sum_->total().set_vote(vote_to_stop ? 1 : 0);
@@ -54,6 +51,7 @@ void TrainingStep::run(std::span<const nn::Batch> share) {
 }
 
 Loss TrainingStep::forward(const nn::Batch& batch) const {
+  if (batch.rows == 0 && !options_.couples_rows) return {};
   const activity::PhaseScope phase(activity::Phase::forward);
   const Autocast precision(options_.precision);
   const nn::RandomScope random =
@@ -107,13 +105,14 @@ bool TrainingStep::note() {
   raw::copy(results, noted_results_);
   raw::copy(summary, sum_->total().summary());
   waiting_.push_back({.step = number_ + 1, .lr = optimizer_.lr()});
-  return waiting_.size() == journal_rows_.size();
+  return std::ssize(waiting_) == ahead_.steps();
 }
 
 void TrainingStep::collect(const std::function<void(const Outcome&)>& receive) {
   if (waiting_.empty()) return;
   kernels::backend(device_).runtime.download(host_journal_.data(), journal_.raw_data(),
                                              journal_.nbytes());
+  if (std::ssize(waiting_) == ahead_.steps()) ahead_.end_round();
   // Emptied first, since `receive` may throw, or evaluate, or save.
   collected_.swap(waiting_);
   waiting_.clear();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lockstep/dist/trainer/gradient_sum.h"
+#include "lockstep/dist/trainer/run_ahead.h"
 
 namespace lockstep::dist::detail {
 
@@ -17,14 +18,15 @@ struct Outcome {
 // replayed.
 class TrainingStep {
  public:
-  TrainingStep(nn::Module& model, nn::Optimizer& optimizer, const ProcessGroup& group,
+  TrainingStep(const NamedTensors& parameters, nn::Optimizer& optimizer, const ProcessGroup& group,
                LossFunction loss, const TrainerOptions& options);
 
+  void set_parameters(const NamedTensors& all) { sum_->total().set_parameters(all); }
   // `number` counts from 0.
   void prepare(int64_t number, bool vote_to_stop);
   // Forward, backward, reduction, clipping and the update. The batches are on the device.
   void run(std::span<const nn::Batch> share);
-  // Notes the results on the device. True if there is no room for more until they are collected.
+  // Notes the results on the device. True if it is time to collect them.
   bool note();
   // Waits for the device, and gives the outcomes noted since the last call, oldest first.
   void collect(const std::function<void(const Outcome&)>& receive);
@@ -47,6 +49,7 @@ class TrainingStep {
   const int ranks_;
   std::unique_ptr<GradientSum> sum_;
 
+  RunAhead ahead_;
   int64_t number_ = 0;
   Tensor dropout_key_;  // On a GPU only.
   Tensor results_, noted_results_, scale_;

@@ -17,14 +17,18 @@ void describe_form(std::span<const nn::Batch> share, std::vector<int64_t>& form)
 
 }  // namespace
 
-StepGraph::StepGraph(TrainingStep& step, nn::Module& model, const nn::Optimizer& optimizer,
+StepGraph::StepGraph(TrainingStep& step, const Replicated& shared, const nn::Optimizer& optimizer,
                      const ProcessGroup& group)
     : step_(step),
-      modules_(model.modules()),
+      modules_(shared.model.modules()),
       optimizer_(optimizer),
       group_(group),
-      parameters_(model.parameters()),
       plan_(zeros({}, DType::i32)) {
+  for (const auto& entry : shared.parameters()) parameters_.push_back(entry.second);
+  if (!optimizer.is_capturable()) {
+    fail<InputError>("a CUDA graph cannot record the optimizer {}, whose step waits for the GPU",
+                     optimizer.describe());
+  }
   const GroupInfo& info = group.info();
   if (info.device != Device::cuda) {
     fail<InputError>("a CUDA graph needs a GPU, but this run is on the CPU: {}",

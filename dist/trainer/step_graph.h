@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "lockstep/dist/ddp/replicated.h"
 #include "lockstep/dist/trainer/step.h"
 #include "lockstep/kernels/detail/gpu_runtime.h"
 #include "lockstep/tensor/detail/allocator.h"
@@ -14,7 +15,7 @@ namespace lockstep::dist::detail {
 class StepGraph {
  public:
   // Throws InputError if steps cannot be recorded in this group.
-  StepGraph(TrainingStep& step, nn::Module& model, const nn::Optimizer& optimizer,
+  StepGraph(TrainingStep& step, const Replicated& shared, const nn::Optimizer& optimizer,
             const ProcessGroup& group);
 
   // Collective. The batches may be on the CPU.
@@ -35,7 +36,7 @@ class StepGraph {
   const std::vector<nn::Module*> modules_;
   const nn::Optimizer& optimizer_;
   const ProcessGroup group_;
-  const std::vector<Tensor> parameters_;
+  std::vector<Tensor> parameters_;
   const Tensor plan_;
 
   std::vector<size_t> model_state_;

@@ -9,6 +9,7 @@
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/trainer/checkpoint.h"
 #include "lockstep/dist/trainer/evaluate.h"
+#include "lockstep/dist/trainer/loss_watch.h"
 #include "lockstep/dist/trainer/step.h"
 #include "lockstep/dist/trainer/step_graph.h"
 #include "lockstep/kernels/detail/activity.h"
@@ -29,6 +30,7 @@ TrainerOptions completed(TrainerOptions options, int64_t batch_size) {
   require(options.checkpoint_every == 0 || !options.checkpoint.empty(), "checkpoint_every",
           options.checkpoint_every, "0 without a checkpoint's path");
   require(is_floating(options.precision), "precision", to_string(options.precision), "f32 or bf16");
+  if (options.couples_rows) detail::require_one_pass_per_rank(options, batch_size);
   if (options.exact && options.micro_batch == 0) options.micro_batch = (batch_size + 7) / 8;
   options.micro_batch = std::min(options.micro_batch, batch_size);
   return options;
@@ -58,14 +60,15 @@ Metadata define_run(const nn::Optimizer& optimizer, const nn::DataLoader& loader
   return definition;
 }
 
-void require_own_parameters(const nn::Module& model, const nn::Optimizer& optimizer) {
-  const std::vector<Tensor> own = model.parameters();
-  for (const Tensor& parameter : optimizer.parameters()) {
-    LOCKSTEP_REQUIRE(std::any_of(own.begin(), own.end(),
-                                 [&](const Tensor& other) { return other.is_same(parameter); }),
-                     "Trainer: the optimizer has a parameter, {}, that is not the model's, so the "
-                     "ranks would not share its gradient. Add it to the model.",
-                     raw::describe(parameter));
+void require_shared(const nn::Optimizer& optimizer, const NamedTensors& shared) {
+  for (size_t i = 0; i < optimizer.parameters().size(); ++i) {
+    const Tensor& parameter = optimizer.parameters()[i];
+    LOCKSTEP_REQUIRE(
+        std::any_of(shared.begin(), shared.end(),
+                    [&](const auto& entry) { return entry.second.is_same(parameter); }),
+        "Trainer: the optimizer's parameter {}, {}, is not the model's, so the ranks "
+        "would not share its gradient. Add it to the model, or to extra_parameters.",
+        i, raw::describe(parameter));
   }
 }
 
@@ -80,21 +83,24 @@ struct Trainer::State {
   const ProcessGroup group;
   const TrainerOptions options;
   const Metadata definition;
+  detail::Replicated shared{model, options.extra_parameters, group};
+  detail::Checkpoint checkpoint{options.checkpoint, shared, optimizer, definition};
   std::optional<detail::StopSignals> signals = {};
   std::optional<detail::TrainingStep> step = {};
   std::optional<detail::StepGraph> graph = {};
 
   detail::RunPosition position = {};
   int64_t saved_step = -1;
+  size_t known_groups = 0;
   bool has_begun = false, buffers_differ = false;
   std::atomic<bool> stop_requested = false;
   bool stop_agreed = false;
   int stop_signal = 0;
 
   int own_signal() const { return signals ? detail::StopSignals::received() : 0; }
-  detail::Checkpoint checkpoint() {
-    return {options.checkpoint, model, optimizer, definition, group};
-  }
+  void refresh();
+  // Catches up with layers and groups that the program has added.
+  void follow_program();
   // Finds before the first step what would otherwise show only after hours.
   void begin();
   // `batches` is how many have been used up, with this one.
@@ -107,15 +113,29 @@ struct Trainer::State {
   bool stop_if_agreed();
 };
 
+void Trainer::State::refresh() {
+  shared.refresh();
+  step->set_parameters(shared.parameters());
+  if (graph) graph.emplace(*step, shared, optimizer, group);
+}
+
+void Trainer::State::follow_program() {
+  if (shared.has_grown()) refresh();
+  if (known_groups != optimizer.group_count()) require_shared(optimizer, shared.parameters());
+  known_groups = optimizer.group_count();
+}
+
 void Trainer::State::begin() {
   if (has_begun) return;
   detail::require_same_batches(position.batches, group);
-  if (!options.checkpoint.empty()) checkpoint().prepare();
+  if (!options.checkpoint.empty()) checkpoint.prepare();
   has_begun = true;
 }
 
 void Trainer::State::take_step(std::span<const nn::Batch> share, int64_t batches) {
   if (options.before_step) options.before_step(share);
+  follow_program();
+  checkpoint.finish_reading();
   step->prepare(position.step, stop_requested || own_signal() != 0);
   if (group.device() == Device::cpu) {
     step->run(share);
@@ -138,7 +158,8 @@ void Trainer::State::take_step(std::span<const nn::Batch> share, int64_t batches
 }
 
 void Trainer::State::check_replicas() {
-  detail::check_replicas(model, group);
+  follow_program();
+  detail::check_replicas(shared.parameters(), group);
   detail::require_same_batches(position.batches, group);
   if (buffers_differ) return;
   const std::optional<std::string> buffer = detail::differing_buffer(model, group);
@@ -181,7 +202,8 @@ void Trainer::State::save() {
   const activity::PhaseScope phase(activity::Phase::saving);
   check_replicas();
   if (options.before_save) options.before_save();
-  checkpoint().write(position);
+  checkpoint.finish_reading();
+  checkpoint.write(position);
   saved_step = position.step;
 }
 
@@ -200,26 +222,29 @@ bool Trainer::State::stop_if_agreed() {
 Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& loader,
                  const ProcessGroup& group, LossFunction loss, TrainerOptions options) {
   LOCKSTEP_REQUIRE(loss, "Trainer: the loss function is empty");
-  require_own_parameters(model, optimizer);
   options = completed(std::move(options), loader.options().batch_size);
   Metadata definition = define_run(optimizer, loader, options);
 
   // These may change when a run is resumed, but they decide which collectives a rank calls.
-  Metadata shared = definition;
-  shared["checkpoint"] =
+  Metadata agreed = definition;
+  agreed["checkpoint"] =
       options.checkpoint.empty() ? "none" : fmt::format("every {} steps", options.checkpoint_every);
-  shared["replica check"] = fmt::format("every {} steps", options.check_every);
-  shared["CUDA graph"] = options.cuda_graph ? "on" : "off";
-  detail::require_agreement(shared, group);
-  detail::replicate(model, group);
+  agreed["replica check"] = fmt::format("every {} steps", options.check_every);
+  agreed["CUDA graph"] = options.cuda_graph ? "on" : "off";
+  agreed["couples_rows"] = options.couples_rows ? "on" : "off";
+  detail::require_agreement(agreed, group);
 
-  loader.set_shard({group.rank(), group.world_size(), options.micro_batch, options.exact});
   state_.reset(
       new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
-  state_->position.batches = loader.position();
-  state_->step.emplace(model, optimizer, group, std::move(loss), state_->options);
-  if (state_->options.cuda_graph) state_->graph.emplace(*state_->step, model, optimizer, group);
-  if (state_->options.stop_on_signals) state_->signals.emplace();
+  State& state = *state_;
+  state.follow_program();
+  loader.set_shard(
+      {group.rank(), group.world_size(), state.options.micro_batch, state.options.exact});
+  state.position.batches = loader.position();
+  state.step.emplace(state.shared.parameters(), optimizer, group,
+                     detail::watched(std::move(loss), state.shared, state.options), state.options);
+  if (state.options.cuda_graph) state.graph.emplace(*state.step, state.shared, optimizer, group);
+  if (state.options.stop_on_signals) state.signals.emplace();
 }
 
 Trainer::~Trainer() = default;
@@ -250,6 +275,7 @@ int64_t Trainer::steps() const { return state_->position.step; }
 Totals Trainer::evaluate(nn::DataLoader& loader, const Measure& measure) {
   LOCKSTEP_REQUIRE(&loader != &state_->loader,
                    "Trainer: evaluate would move the training loader. Give it one of its own.");
+  state_->follow_program();
   return detail::evaluate(state_->model, loader, state_->group, measure, state_->options);
 }
 
@@ -257,7 +283,8 @@ bool Trainer::resume() {
   State& state = *state_;
   LOCKSTEP_REQUIRE(!state.options.checkpoint.empty(),
                    "Trainer: resume needs the checkpoint's path in the options");
-  const std::optional<detail::RunPosition> found = state.checkpoint().read();
+  state.follow_program();
+  const std::optional<detail::RunPosition> found = state.checkpoint.read();
   if (!found) return false;
   state.position = *found;
   state.loader.seek(found->batches);
@@ -270,6 +297,8 @@ void Trainer::save() {
                    "Trainer: save needs the checkpoint's path in the options");
   state_->save();
 }
+
+void Trainer::refresh() { state_->refresh(); }
 
 void Trainer::check_replicas() { state_->check_replicas(); }
 

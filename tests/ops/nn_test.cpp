@@ -2,9 +2,11 @@
 #include <cmath>
 
 #include "lockstep/autograd/autograd.h"
+#include "lockstep/nn/custom_optim.h"
 #include "lockstep/nn/dropout.h"
 #include "lockstep/nn/layers.h"
 #include "lockstep/nn/optim.h"
+#include "lockstep/nn/plateau.h"
 #include "lockstep/tensor/random.h"
 #include "lockstep/tensor/safetensors.h"
 #include "tests/ops/device.h"
@@ -57,6 +59,38 @@ TEST(Optimizers, FollowPyTorch) {
                     from_pytorch("adam")));
   EXPECT_TRUE(close(descend<nn::AdamW>(nn::AdamWOptions{.lr = 0.1, .betas = {0.8, 0.9}}),
                     from_pytorch("adamw")));
+  using nn::RMSpropOptions;
+  EXPECT_TRUE(close(descend<nn::RMSprop>(RMSpropOptions{.lr = 0.1}), from_pytorch("rmsprop")));
+  const RMSpropOptions centered{
+      .lr = 0.1, .alpha = 0.8, .weight_decay = 0.1, .momentum = 0.5, .centered = true};
+  EXPECT_TRUE(close(descend<nn::RMSprop>(centered), from_pytorch("rmsprop_centered")));
+}
+
+// Mirrors plateau_rates in make_nn.py. For each metric, a new optimizer takes over.
+Tensor plateau_rates(const Tensor& metrics, const nn::PlateauOptions& options) {
+  const Tensor a = ones_on_device({}).requires_grad_(), b = ones_on_device({}).requires_grad_();
+  NamedTensors saved;
+  std::vector<float> rates;
+  for (const float metric : metrics.to_vector()) {
+    nn::SGD optimizer({a}, {.lr = 1});
+    optimizer.add_param_group({b}, {.lr = 0.1});
+    nn::ReduceLROnPlateau plateau(optimizer, options);
+    if (!saved.empty()) optimizer.load_state_dict(saved);
+    plateau.step(metric);
+    for (const size_t group : {0, 1}) rates.push_back(static_cast<float>(optimizer.lr(group)));
+    saved = optimizer.state_dict();
+  }
+  return tensor(rates, {metrics.numel(), 2});
+}
+
+TEST(Optimizers, LowerTheRateOnAPlateauAsPyTorchDoes) {
+  const Tensor metrics = from_pytorch("metrics");
+  const nn::PlateauOptions falling{
+      .factor = 0.5, .patience = 1, .threshold = 0.05, .cooldown = 2, .min_lr = 0.02};
+  EXPECT_TRUE(same_bits(plateau_rates(metrics, falling), from_pytorch("plateau")));
+  const nn::PlateauOptions rising{
+      .maximize = true, .factor = 0.5, .patience = 2, .threshold = 0.1, .relative = false};
+  EXPECT_TRUE(same_bits(plateau_rates(-metrics, rising), from_pytorch("plateau_max")));
 }
 
 TEST(Optimizers, ScaleGradientsAndSkipWhenTheScaleIsNotFinite) {

@@ -216,9 +216,9 @@ TEST(Checkpoint, NoTruncatedOrAlteredFileChangesTheRun) {
     EXPECT_TRUE(run.weights() == fresh);
 
     Safetensors newer = parse_safetensors(Bytes::copy_of(intact), "the checkpoint");
-    newer.metadata["checkpoint_version"] = "2";
+    newer.metadata["checkpoint_version"] = "3";
     save_safetensors(run.path, newer.tensors, newer.metadata);
-    EXPECT_TRUE(throws([&] { run.trainer.resume(); }, {"format version 2", "newer"}));
+    EXPECT_TRUE(throws([&] { run.trainer.resume(); }, {"format version 3", "newer"}));
     save_safetensors(run.path, run.model.state_dict());
     EXPECT_TRUE(throws([&] { run.trainer.resume(); }, {"no checkpoint"}));
   });

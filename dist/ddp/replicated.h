@@ -1,0 +1,33 @@
+#pragma once
+
+#include "lockstep/dist/process_group.h"
+#include "lockstep/nn/module.h"
+
+namespace lockstep::dist::detail {
+
+// The tensors that all ranks keep alike: a model's, and extra parameters from outside it.
+class Replicated {
+ public:
+  // Collective. Checks that all ranks built the same, moves it to the device, and broadcasts rank
+  // 0's values.
+  Replicated(nn::Module& shared, const NamedTensors& extra_parameters, const ProcessGroup& ranks);
+  // Collective. The same for what was added to the model since.
+  void refresh();
+  bool has_grown() const { return model.revision() != revision_; }
+  // Names, once, what was added and is not shared.
+  void notice_growth();
+
+  NamedTensors parameters() const;
+
+  nn::Module& model;
+  nn::Module extras;
+  const ProcessGroup group;
+
+ private:
+  NamedTensors added() const;
+
+  std::vector<Tensor> known_;
+  uint64_t revision_ = 0, noticed_revision_ = 0;
+};
+
+}  // namespace lockstep::dist::detail
