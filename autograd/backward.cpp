@@ -139,10 +139,14 @@ class Pass {
 }  // namespace
 
 void Tensor::backward(const Tensor& seed) const {
-  LOCKSTEP_REQUIRE(requires_grad(),
-                   "backward: {} was not computed from any tensor that requires a gradient, or was "
-                   "computed under NoGrad",
-                   raw::describe(*this));
+  LOCKSTEP_REQUIRE(
+      requires_grad(),
+      "backward: {} was not computed from any tensor that requires a gradient, or was "
+      "computed under NoGrad{}",
+      raw::describe(*this),
+      is_grad_enabled()
+          ? ""
+          : ", as backward functions are. For gradient checkpointing, use nn::recompute");
   LOCKSTEP_REQUIRE(seed.defined() ? seed.shape() == shape() : numel() == 1,
                    "backward: {} needs a seed of its own shape, but got {}. Reduce a loss to one "
                    "element with mean or sum",

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "lockstep/dist/ddp/gathers.h"
-
 namespace lockstep::dist::detail {
 namespace {
 

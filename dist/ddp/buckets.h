@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 
+#include "lockstep/dist/ddp/gathers.h"
 #include "lockstep/dist/ddp/gradient_buffer.h"
 #include "lockstep/dist/ddp/notices.h"
 #include "lockstep/kernels/detail/activity.h"
@@ -19,6 +20,7 @@ namespace lockstep::dist::detail {
 class Buckets : protected lockstep::detail::PassListener {
  public:
   Buckets(NamedTensors parameters, const ProcessGroup& group);
+  ~Buckets() override { Gathers::of_this_thread().end_pass(); }  // They hold the group.
 
  protected:
   struct Pass {

@@ -117,7 +117,9 @@ void require_one_pass_per_rank(const TrainerOptions& options, int64_t batch_size
 }
 
 GatherGuard::GatherGuard(const TrainerOptions& options)
-    : outer_(std::exchange(Gathers::of_this_thread().are_refused, !options.couples_rows)) {}
+    : outer_(std::exchange(Gathers::of_this_thread().are_refused, !options.couples_rows)) {
+  Gathers::of_this_thread().end_pass();  // Earlier gathers are no part of this loss.
+}
 
 GatherGuard::~GatherGuard() { Gathers::of_this_thread().are_refused = outer_; }
 

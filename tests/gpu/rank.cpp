@@ -7,6 +7,7 @@
 #include <sys/prctl.h>
 #endif
 
+#include <chrono>
 #include <cmath>
 #include <csignal>
 #include <cstring>
@@ -95,6 +96,53 @@ void train(Scene& scene) {
   }
   trainer.check_replicas();
   if (scene.group.rank() == 0) save_safetensors(scene.folder / "weights", model.state_dict());
+}
+
+// What users bring: a loss that couples rows, recomputation, an optimizer written with ops beside a
+// fused one, and a parameter that no rank uses.
+void own_program(Scene& scene) {
+  Net& model = scene.model;
+  const Tensor unused = model.add_parameter("unused", ones({3}));
+  nn::DataLoader loader(std::make_shared<Rows>(model, false), {.batch_size = 16});
+  nn::RMSprop rmsprop({model.first.weight, unused}, {.lr = 1e-3, .eps = 0.1, .weight_decay = 0.1});
+  nn::SGD sgd(model.last.parameters(), {.lr = 0.01, .momentum = 0.9});
+  nn::CombinedOptimizer both({rmsprop, sgd});
+  const auto loss = [&](const nn::Batch& batch) {
+    const Tensor own = nn::recompute(model, batch["x"]);
+    const Tensor scores = matmul(own, dist::all_gather_rows(own, scene.group).transpose(0, 1));
+    const Tensor places = arange(batch.rows, DType::i64, own.device()) + batch.first_row;
+    return dist::Loss{cross_entropy(scores, places), batch.rows};
+  };
+  dist::Trainer trainer(model, both, loader, scene.group, loss,
+                        {.checkpoint = scene.folder / "checkpoint", .couples_rows = true});
+  trainer.train(2);
+  trainer.save();
+  trainer.train(3);
+  trainer.resume();
+  trainer.train(5);
+  if (scene.group.rank() == 0) save_safetensors(scene.folder / "weights", model.state_dict());
+}
+
+// Only rank 0's steps are slow, and the last rank gets the signal.
+void slow_steps(Scene& scene) {
+  Net& model = scene.model;
+  nn::DataLoader loader(std::make_shared<Rows>(model, false), {.batch_size = 16});
+  nn::SGD sgd(model.parameters());
+  int begun = 0;
+  const auto before_step = [&](std::span<const nn::Batch>) {
+    if (++begun == 3 && scene.group.rank() + 1 == scene.group.world_size()) std::raise(SIGTERM);
+  };
+  const auto loss = [&](const nn::Batch& batch) {
+    if (scene.group.rank() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(600));
+    return dist::Loss{cross_entropy(model(batch["x"]), batch["y"]), batch.rows};
+  };
+  dist::Trainer trainer(model, sgd, loader, scene.group, loss,
+                        {.checkpoint = scene.folder / "checkpoint",
+                         .stop_on_signals = true,
+                         .before_step = before_step});
+  trainer.train(100);
+  trainer.resume();
+  fmt::print("signal {}, saved after step {}\n", trainer.stop_signal(), trainer.steps());
 }
 
 // Runs `collective` on the CPU and on the GPU, and compares what it leaves in both tensors.
@@ -201,6 +249,8 @@ void cpu_inputs(Scene& scene) {
 
 void play(const std::string& scenario, Scene& scene) {
   if (scenario == "train") train(scene);
+  if (scenario == "own_program") own_program(scene);
+  if (scenario == "slow_steps") slow_steps(scene);
   if (scenario == "collectives") collectives(scene);
   if (scenario == "separate_messages") separate_messages(scene);
   if (scenario == "hand_over") hand_over(scene);

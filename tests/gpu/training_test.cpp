@@ -144,6 +144,21 @@ TEST_P(GpuTraining, NcclExactModeHasTheSameBitsAtAnyWorldSize) {
   EXPECT_TRUE(same_weights(start(2, "nccl", "train", {"exact", "graph"}).weights(), alone, 0));
 }
 
+TEST_P(GpuTraining, NcclRunsAUsersOwnProgramAsTheCpuDoes) {
+  const NamedTensors expected =
+      start(1, "auto", "own_program", {}, {{"LOCKSTEP_DEVICE", "cpu"}}).weights();
+  for (const char* backend : {"nccl", "shm"})
+    EXPECT_TRUE(same_weights(start(2, backend, "own_program").weights(), expected, 1e-4))
+        << backend;
+  EXPECT_TRUE(same_bits(expected["unused"], ones({3})));
+}
+
+// Sixteen such steps ahead, the host would see the vote only after the sixteenth.
+TEST_P(GpuTraining, NcclRanksSaveAtOnceAfterASignalWhileStepsAreSlow) {
+  for (const Outcome& rank : start(2, "nccl", "slow_steps").finish())
+    EXPECT_TRUE(contains(rank.out, {"signal 15, saved after step 3\n"}));
+}
+
 TEST_P(GpuTraining, KilledNcclRankIsNamedByTheSurvivor) {
   for (const int victim : {0, 1}) {
     GpuJob job = start(2, "nccl", "train", {"endless", victim == 0 ? "graph" : "eager"});

@@ -34,11 +34,12 @@ std::string after_backward(Keeping keeping, bool in_scope, DType precision) {
   auto& tokens = model.add<nn::Embedding>("tokens", 5, 8);
   auto &first = model.add<NoisyBlock>("first"), &second = model.add<NoisyBlock>("second");
   tokens.weight.requires_grad_(false);
-  const auto call = [&](nn::Layer& block, const Tensor& x) {
-    return keeping == Keeping::all ? block(x) : nn::recompute(block, x);
-  };
   const auto body = [&](const Tensor& ids) {
-    return call(first, call(second, call(first, tokens(ids))));
+    const std::vector<nn::Layer*> blocks{&first, &second, &first};
+    Tensor x = tokens(ids);
+    if (keeping == Keeping::all) return first(second(first(x)));
+    for (nn::Layer* block : blocks) x = nn::recompute(*block, x);
+    return x;
   };
   const Tensor ids = randint(0, 5, {3, 4});
   Tensor loss;
@@ -81,6 +82,13 @@ TEST(Recompute, KeepsOnlyTheInputsAndFreesThemAfterwards) {
   EXPECT_EQ(held() - before, 2 * x.nbytes());
   sum(a + b).backward();
   EXPECT_EQ(held() - before, 3 * x.nbytes());
+}
+
+TEST(Recompute, IsNamedToAnOpThatGoesBackwardWithinBackward) {
+  const Tensor x = ones({}).requires_grad_();
+  const Tensor y = autograd::record("again", ones({}), {x},
+                                    [&](const Tensor& dy, auto&) { exp(x).backward(dy); });
+  EXPECT_TRUE(throws([&] { y.backward(); }, {"nn::recompute"}));
 }
 
 TEST(Recompute, RefusesWhatChangedSinceTheForwardPass) {

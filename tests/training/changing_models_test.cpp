@@ -153,6 +153,14 @@ TEST(OwnOptimizers, ChangeNothingInADroppedStep) {
     EXPECT_FALSE(session.reports[0].updated);
     EXPECT_TRUE(same_weights(model, before));
     EXPECT_EQ(sum(lion.state_dict()["steps"]).item<int>(), 0);
+
+    Lion other(before.parameters(), 0.1);
+    EXPECT_TRUE(throws(
+        [&] {
+          Session(before, other, net_rows(4), 4, group, std::bind_front(&Net::loss, &before),
+                  {.cuda_graph = true});
+        },
+        {"cannot record", "lion"}));
   });
 }
 

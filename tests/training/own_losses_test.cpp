@@ -121,6 +121,29 @@ TEST(CoupledRows, GiveOneProcessesResultUnderTrainer) {
   on_ranks({1, 2, 3}, body, kBucketPerParameter);
 }
 
+TEST(CoupledRows, GiveOneResultWhenOnlyTheKeysAreGathered) {
+  on_ranks({1, 3}, [](Group group) {
+    struct : nn::Module {
+      Net &image = add<Net>("image"), &text = add<Net>("text");
+    } model;
+    nn::SGD optimizer(model.parameters(), {.lr = 0.5});
+    const nn::Batch pairs{{{"image", net_rows(9, 1)["x"]}, {"text", net_rows(9, 2)["x"]}}, 9};
+    nn::DataLoader loader(as_dataset(pairs), {.batch_size = 4});
+    const auto loss = [&](const nn::Batch& batch) {
+      const Tensor keys = dist::all_gather_rows(model.text(batch["text"]), group);
+      const Tensor scores = matmul(model.image(batch["image"]), keys.transpose(0, 1));
+      const Tensor places = arange(batch.rows, DType::i64, group.device()) + batch.first_row;
+      return dist::Loss{cross_entropy(scores, places), batch.rows};
+    };
+    dist::Trainer trainer(model, optimizer, loader, group, loss, {.couples_rows = true});
+    trainer.train(5);
+    if (group.world_size() == 1) save_safetensors(shared_folder() / "alone", model.state_dict());
+    const Safetensors alone = load_safetensors(shared_folder() / "alone");
+    for (const auto& [name, value] : model.state_dict())
+      EXPECT_TRUE(close(value, alone.tensors[name])) << name;
+  });
+}
+
 // An input that requires a gradient makes a pass apply its weight late.
 TEST(CoupledRows, GiveOneProcessesGradientInTheClassicLoop) {
   const auto body = [](Group group) {
@@ -279,12 +302,12 @@ TEST(Gan, InTheTutorialsOrderIsShownTheOrderThatGivesOneProcessesResult) {
     const Tensor real = share_of(all_real, group)["x"], noise = share_of(all_noise, group)["x"];
     const Phrases order = {"D.backward(loss(D(real), 1) + loss(D(fake.detach()), 0), rows);",
                            "g.zero_grad(), d.zero_grad();", "G.backward(loss(D(fake), 1), rows);"};
-    const Tensor fake = G(noise);
     loss(D(real), 1).backward();
-    EXPECT_TRUE(throws([&] { loss(D(fake.detach()), 0).backward(); }, order));
-    EXPECT_TRUE(throws([&] { (loss(D(real), 1) + loss(D(fake.detach()), 0)).backward(); }, order));
+    EXPECT_TRUE(throws([&] { loss(D(noise), 0).backward(); }, order));
+    EXPECT_TRUE(throws([&] { (loss(D(real), 1) + loss(D(noise), 0)).backward(); }, order));
 
     const auto rows = static_cast<double>(real.size(0));
+    const Tensor fake = G(noise);
     d.zero_grad();
     D.backward(loss(D(real), 1) + loss(D(fake.detach()), 0), rows);
     d_optimizer.step();
