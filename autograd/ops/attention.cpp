@@ -54,7 +54,7 @@ class Attended {
                      to_string(qkv[1].shape()));
     const Tensor mask = additive_mask(options.mask, {q[0], q[1], q[2], keys}, out);
     mask_ = Saved(mask);
-    log_sum_exp_ = empty({q[0], q[1], q[2]}, DType::f32, out.device());
+    log_sum_exp_ = empty({2, q[0], q[1], q[2]}, DType::f32, out.device());
     const auto scale =
         static_cast<float>(options.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
     shape_ = {q[0],

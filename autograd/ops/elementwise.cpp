@@ -38,16 +38,16 @@ Saved saved_for(const Tensor& other, const Tensor& factor) {
   return Saved(other.requires_grad() ? factor : Tensor());
 }
 
-// The winner takes the gradient, and a tie splits it.
+// The winner takes the gradient, and a tie splits it. Beside a NaN neither loses, as in PyTorch.
 template <class Op>
 Tensor extreme(const char* name, const Operand& first, const Operand& second) {
   const Tensor a = first.like(second), b = second.like(first);
-  const Tensor y = raw::binary<Op>(a, b, name);
-  return record(name, y, {a, b},
-                [a = Saved(a), b = Saved(b), y = Saved(y)](const Tensor& dy, Gradients& dx) {
+  const auto loses = std::is_same_v<Op, op::Max> ? lt : gt;
+  return record(name, raw::binary<Op>(a, b, name), {a, b},
+                [loses, a = Saved(a), b = Saved(b)](const Tensor& dy, Gradients& dx) {
                   const Tensor share = where(eq(*a, *b), dy * 0.5, dy);
-                  if (dx.wanted(0)) dx.add(0, where(eq(*a, *y), share, 0));
-                  if (dx.wanted(1)) dx.add(1, where(eq(*b, *y), share, 0));
+                  if (dx.wanted(0)) dx.add(0, where(loses(*a, *b), 0, share));
+                  if (dx.wanted(1)) dx.add(1, where(loses(*b, *a), 0, share));
                 });
 }
 
@@ -116,10 +116,11 @@ Tensor operator-(const Tensor& x) { return x * -1; }
 Tensor maximum(const Operand& a, const Operand& b) { return extreme<op::Max>("maximum", a, b); }
 Tensor minimum(const Operand& a, const Operand& b) { return extreme<op::Min>("minimum", a, b); }
 
-// Not minimum of maximum, which would halve the gradient at a bound.
+// As in PyTorch, only what lies strictly between the bounds gets a gradient.
 Tensor clamp(const Tensor& x, double low, double high) {
   LOCKSTEP_REQUIRE(low <= high, "clamp: low ({}) must not be above high ({})", low, high);
-  return where(lt(x, low), low, where(gt(x, high), high, x));
+  const Tensor bounded = minimum(maximum(x.detach(), low), high);
+  return x.requires_grad() ? where(gt(x, low) * lt(x, high), x, bounded) : bounded;
 }
 
 Tensor eq(const Operand& a, const Operand& b) { return compare<op::Equal>("eq", a, b); }

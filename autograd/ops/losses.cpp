@@ -51,7 +51,7 @@ Tensor cross_entropy(const Tensor& input, const Tensor& any_labels,
   const Tensor labels = dense_indices("cross_entropy", "labels", any_labels, input);
   const Device device = logits.device();
   const Tensor losses = empty(expected, DType::f32, device), counted = empty_like(losses),
-               log_sum_exp = empty_like(losses);
+               log_sum_exp = empty({2, rows.count}, DType::f32, device);
   if (rows.count > 0) {
     kernels::run(device, &Table::cross_entropy, rows, floats(logits), labels.data<int64_t>(),
                  options.ignore_index, floats(losses), floats(counted), floats(log_sum_exp));

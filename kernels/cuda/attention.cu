@@ -85,8 +85,9 @@ __global__ __launch_bounds__(kThreads, 2) void attention_kernel(Attention a) {
       for (int c = 0; c < 4; ++c) out.row[r][c] *= share;
       const int64_t query = job.first + patch_row(r);
       if (query < a.queries && job.first_column == 0 && tile_lane() == 0) {
-        // Infinity makes every weight of a query that sees nothing zero in backward.
-        a.log_sum_exp[job.plane * a.queries + query] = total == 0 ? INFINITY : top[r] + logf(total);
+        const int64_t at = job.plane * a.queries + query;
+        a.log_sum_exp[at] = top[r];
+        a.log_sum_exp[planes * a.queries + at] = logf(total);
       }
     }
     panel_of(a, a.out, job.plane, a.queries).from_row(job.first).write(out, job.first_column);
@@ -131,7 +132,8 @@ __global__ __launch_bounds__(kThreads, 2) void attention_backward_kernel(Attenti
     const Panel own_value = panel_of(a, kOwnsKeys ? a.v : g.dout, plane, owned).from_row(job.first);
     const Panel other = panel_of(a, kOwnsKeys ? a.q : a.k, plane, walked);
     const Panel other_value = panel_of(a, kOwnsKeys ? g.dout : a.v, plane, walked);
-    const float* log_sum_exp = a.log_sum_exp + plane * a.queries;
+    const float* tops = a.log_sum_exp + plane * a.queries;
+    const float* log_totals = tops + a.batch * a.heads * a.queries;
     const float* expected = g.expected + job.plane * a.queries;
     const Scorer score(a, plane);
     Patch gradient{}, value_gradient{};
@@ -146,7 +148,7 @@ __global__ __launch_bounds__(kThreads, 2) void attention_backward_kernel(Attenti
         float &weight = weights.row[i / 4][i % 4], &dscore = dscores.row[i / 4][i % 4];
         const float scored = score(weight, query, key);
         const bool hidden = scored == -INFINITY;
-        weight = hidden ? 0 : expf(scored - log_sum_exp[query]);
+        weight = hidden ? 0 : expf(scored - tops[query] - log_totals[query]);
         dscore = hidden ? 0 : weight * (dscore - expected[query]) * a.scale;
       }
       if constexpr (kOwnsKeys) {

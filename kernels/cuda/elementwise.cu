@@ -204,7 +204,8 @@ LOCKSTEP_KERNEL dropout_kernel(Dropout dropout, const float* x, Output y) {
     const RandomBlock random = philox(key, dropout.first_row + at.row, at.column / 4);
     Quad<float> quad = load(x + at.offset, at.left);
     for (int i = 0; i < 4; ++i) {
-      quad[i] = unit_float(random.word[i]) >= dropout.probability ? quad[i] * scale : 0;
+      quad[i] =
+          unit_float(random.word[i]) >= dropout.probability ? quad[i] * scale : dropped(quad[i]);
     }
     store(y, at.offset, at.left, quad);
   }

@@ -175,6 +175,40 @@ struct FloatPair {
   }
 };
 
+// One thread's part of a reduction.
+template <class Op, class T>
+struct Running {
+  T value;
+
+  LOCKSTEP_DEVICE void take(T term) { value = Op::value(value, term); }
+};
+
+// Kahan's sum: what rounding lost goes into the next term, so the error does not grow with the
+// count. The kernels that use it wait for memory, not for arithmetic.
+template <>
+struct Running<op::Add, float> {
+  float value, lost = 0;
+
+  LOCKSTEP_DEVICE void take(float term) {
+    const float before = value, whole = term + lost;
+    value += whole;
+    lost = fabsf(value) < INFINITY ? whole - (value - before) : 0;
+  }
+};
+using RunningSum = Running<op::Add, float>;
+
+template <>
+struct Running<op::Add, FloatPair> {
+  FloatPair value;
+  RunningSum first{value.first}, second{value.second};
+
+  LOCKSTEP_DEVICE void take(FloatPair terms) {
+    first.take(terms.first);
+    second.take(terms.second);
+    value = {first.value, second.value};
+  }
+};
+
 LOCKSTEP_DEVICE void note_fault(IndexFault* fault, IndexFault::Kind kind, int64_t index,
                                 int64_t limit) {
   if (atomicCAS(&fault->kind, IndexFault::none, kind) != IndexFault::none) return;

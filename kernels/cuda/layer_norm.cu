@@ -10,13 +10,20 @@ LOCKSTEP_DEVICE Quad<float> load_or(const float* data, int64_t column, int64_t l
                          : Quad<float>{{absent, absent, absent, absent}};
 }
 
+// `origin` is the row's first element. Beyond the row, the quad gets zeros.
+LOCKSTEP_DEVICE Quad<float> centred(Quad<float> x, int64_t left, float origin, float mean) {
+  for (int i = 0; i < 4; ++i) x[i] = i < left ? x[i] - origin - mean : 0;
+  return x;
+}
+
 LOCKSTEP_KERNEL layer_norm_kernel(LayerNorm norm, Team team, const float* x, const float* residual,
                                   float* sum, float* y) {
   const int64_t width = norm.rows.width;
   const float* input = residual != nullptr ? sum : x;
   for (const int64_t row : jobs(norm.rows.count, team.size)) {
     const int64_t start = row * width;
-    float total = 0;
+    const float origin = residual != nullptr ? x[start] + residual[start] : x[start];
+    RunningSum total{0};
     for (const int64_t column : team.quads(width)) {
       Quad<float> quad = load(x + start + column, width - column);
       if (residual != nullptr) {
@@ -24,16 +31,18 @@ LOCKSTEP_KERNEL layer_norm_kernel(LayerNorm norm, Team team, const float* x, con
         for (int i = 0; i < 4; ++i) quad[i] += added[i];
         store(sum + start + column, width - column, quad);
       }
-      total += (quad[0] + quad[1]) + (quad[2] + quad[3]);
+      quad = centred(quad, width - column, origin, 0);
+      total.take((quad[0] + quad[1]) + (quad[2] + quad[3]));
     }
-    const float mean = team.reduce<op::Add>(total) / static_cast<float>(width);
+    const float mean = team.reduce<op::Add>(total.value) / static_cast<float>(width);
 
-    float squares = 0;
+    RunningSum squares{0};
     for (const int64_t column : team.quads(width)) {
-      const Quad<float> quad = load(input + start + column, width - column, mean);
-      for (int i = 0; i < 4; ++i) squares += (quad[i] - mean) * (quad[i] - mean);
+      const int64_t left = width - column;
+      const Quad<float> d = centred(load(input + start + column, left), left, origin, mean);
+      squares.take((d[0] * d[0] + d[1] * d[1]) + (d[2] * d[2] + d[3] * d[3]));
     }
-    const float variance = team.reduce<op::Add>(squares) / static_cast<float>(width);
+    const float variance = team.reduce<op::Add>(squares.value) / static_cast<float>(width);
     const float inverse_std = 1 / sqrtf(variance + norm.eps);
     if (team.member() == 0) {
       norm.mean[row] = mean;
@@ -44,8 +53,8 @@ LOCKSTEP_KERNEL layer_norm_kernel(LayerNorm norm, Team team, const float* x, con
       const int64_t left = width - column;
       const Quad<float> weight = load_or(norm.weight, column, left, 1);
       const Quad<float> bias = load_or(norm.bias, column, left, 0);
-      Quad<float> quad = load(input + start + column, left);
-      for (int i = 0; i < 4; ++i) quad[i] = (quad[i] - mean) * inverse_std * weight[i] + bias[i];
+      Quad<float> quad = centred(load(input + start + column, left), left, origin, mean);
+      for (int i = 0; i < 4; ++i) quad[i] = quad[i] * inverse_std * weight[i] + bias[i];
       store(y + start + column, left, quad);
     }
   }
@@ -66,10 +75,10 @@ struct NormalizedQuad {
     const int64_t at = row * norm.rows.width + column, left = norm.rows.width - column;
     const float mean = norm.mean[row], inverse_std = norm.inverse_std[row];
     const Quad<float> weight = load_or(norm.weight, column, left, 1);
-    value = load(x + at, left, mean);
+    value = centred(load(x + at, left), left, x[at - column], mean);
     gradient = load(dy + at, left);
     for (int i = 0; i < 4; ++i) {
-      value[i] = (value[i] - mean) * inverse_std;
+      value[i] *= inverse_std;
       gradient[i] *= weight[i];
     }
   }
@@ -79,14 +88,16 @@ LOCKSTEP_KERNEL layer_norm_backward_kernel(LayerNorm norm, Team team, const floa
                                            const float* dy, Output dx) {
   const int64_t width = norm.rows.width;
   for (const int64_t row : jobs(norm.rows.count, team.size)) {
-    FloatPair sums{0, 0};
+    Running<op::Add, FloatPair> own{{0, 0}};
     for (const int64_t column : team.quads(width)) {
       const NormalizedQuad quad(norm, x, dy, row, column);
+      FloatPair terms{0, 0};
       for (int i = 0; i < 4; ++i) {
-        sums = sums + FloatPair{quad.gradient[i], quad.gradient[i] * quad.value[i]};
+        terms = terms + FloatPair{quad.gradient[i], quad.gradient[i] * quad.value[i]};
       }
+      own.take(terms);
     }
-    sums = team.reduce<op::Add>(sums);
+    const FloatPair sums = team.reduce<op::Add>(own.value);
     const float shift = sums.first / static_cast<float>(width);
     const float slope = sums.second / static_cast<float>(width);
     const float inverse_std = norm.inverse_std[row];
@@ -106,7 +117,7 @@ struct ReadAffineGradients {
 
   LOCKSTEP_DEVICE FloatPair operator()(int64_t, int64_t row, int64_t column) const {
     const int64_t at = row * norm.rows.width + column;
-    return {dy[at] * ((x[at] - norm.mean[row]) * norm.inverse_std[row]), dy[at]};
+    return {dy[at] * ((x[at] - x[at - column] - norm.mean[row]) * norm.inverse_std[row]), dy[at]};
   }
 };
 

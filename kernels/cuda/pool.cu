@@ -15,7 +15,7 @@ LOCKSTEP_KERNEL pool_kernel(Windows windows, int64_t planes, bool average, const
       const float value = plane[input];
       if (average) {
         result += value;
-      } else if (winner < 0 || (result == result && !(value <= result))) {
+      } else if (winner < 0 || result < value || !is_number(value)) {
         result = value;
         winner = input;
       }

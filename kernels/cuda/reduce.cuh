@@ -45,13 +45,13 @@ LOCKSTEP_KERNEL reduce_rows_kernel(Extent extent, int64_t pieces, Team team, T i
                                    Source source, Sink sink) {
   for (const int64_t job : jobs(extent.outer * pieces, team.size)) {
     const int64_t outer = job / pieces;
-    T total = identity;
+    Running<Op, T> own{identity};
 #pragma unroll 4
     for (const int64_t position :
          piece_positions(extent.length, pieces, job % pieces, team.member(), team.size)) {
-      total = Op::value(total, source(outer, position, 0));
+      own.take(source(outer, position, 0));
     }
-    total = team.reduce<Op>(total);
+    const T total = team.reduce<Op>(own.value);
     if (team.member() == 0) sink(job, total);
   }
 }
@@ -66,15 +66,15 @@ LOCKSTEP_KERNEL reduce_columns_kernel(Extent extent, int64_t pieces, T identity,
   const int64_t strips = ceil_div(extent.inner, kWarp);
   for (const int64_t job : jobs(extent.outer * pieces * strips, kThreads)) {
     const int64_t row = job / strips, outer = row / pieces, inner = job % strips * kWarp + lane;
-    T total = identity;
+    Running<Op, T> own{identity};
     if (inner < extent.inner) {
 #pragma unroll 4
       for (const int64_t position :
            piece_positions(extent.length, pieces, row % pieces, warp, kWarps)) {
-        total = Op::value(total, source(outer, position, inner));
+        own.take(source(outer, position, inner));
       }
     }
-    of_warp[warp][lane] = total;
+    T total = of_warp[warp][lane] = own.value;
     __syncthreads();
     if (warp == 0 && inner < extent.inner) {
       for (int other = 1; other < kWarps; ++other) total = Op::value(total, of_warp[other][lane]);

@@ -11,17 +11,19 @@ struct Normalizer {
 
 // One pass: a thread rescales its sum whenever its maximum grows.
 LOCKSTEP_DEVICE Normalizer normalizer_of(const float* row, int64_t width, Team team) {
-  float top = -INFINITY, sum = 0;
+  float top = -INFINITY;
+  RunningSum sum{0};
   for (const int64_t column : team.quads(width)) {
     const Quad<float> x = load(row + column, width - column, -INFINITY);
     const float new_top = fmaxf(fmaxf(top, fmaxf(x[0], x[1])), fmaxf(x[2], x[3]));
     const float base = new_top == -INFINITY ? 0 : new_top;
-    sum *= expf(top - base);
-    for (int i = 0; i < 4; ++i) sum += expf(x[i] - base);
+    const float shrink = expf(top - base);
+    sum = {sum.value * shrink, sum.lost * shrink};
+    sum.take((expf(x[0] - base) + expf(x[1] - base)) + (expf(x[2] - base) + expf(x[3] - base)));
     top = new_top;
   }
   const float row_top = team.reduce<op::Max>(top);
-  return {row_top, team.reduce<op::Add>(sum * expf(top - row_top))};
+  return {row_top, team.reduce<op::Add>(sum.value * expf(top - row_top))};
 }
 
 LOCKSTEP_KERNEL softmax_kernel(Rows rows, Team team, bool logarithm, const float* x, float* y) {
@@ -49,13 +51,13 @@ LOCKSTEP_KERNEL softmax_backward_kernel(Rows rows, Team team, bool logarithm, co
                                         const float* dy, Output dx) {
   for (const int64_t row : jobs(rows.count, team.size)) {
     const int64_t start = row * rows.width;
-    float sum = 0;
+    RunningSum own{0};
     for (const int64_t column : team.quads(rows.width)) {
       const int64_t at = start + column, left = rows.width - column;
       const Quad<float> out = load(y + at, left), seed = load(dy + at, left);
-      for (int i = 0; i < 4; ++i) sum += logarithm ? seed[i] : seed[i] * out[i];
+      for (int i = 0; i < 4; ++i) own.take(logarithm ? seed[i] : seed[i] * out[i]);
     }
-    sum = team.reduce<op::Add>(sum);
+    const float sum = team.reduce<op::Add>(own.value);
     for (const int64_t column : team.quads(rows.width)) {
       const int64_t at = start + column, left = rows.width - column;
       const Quad<float> out = load(y + at, left);
@@ -92,7 +94,8 @@ LOCKSTEP_KERNEL cross_entropy_kernel(Rows rows, Team team, const float* logits,
     const float log_sum = logf(found.sum);
     losses[row] = counts ? log_sum - (x[label] - found.top) : 0;
     counted[row] = counts ? 1 : 0;
-    log_sum_exp[row] = found.top + log_sum;
+    log_sum_exp[row] = found.top;
+    log_sum_exp[rows.count + row] = log_sum;
   }
 }
 
@@ -112,10 +115,11 @@ LOCKSTEP_KERNEL cross_entropy_backward_kernel(Rows rows, const float* logits, co
     const int64_t label = labels[at.row];
     Quad<float> quad{};
     if (label_counts(label, ignore_index, rows.width)) {
-      const float seed = dloss[at.row * dloss_stride], normalizer = log_sum_exp[at.row];
+      const float seed = dloss[at.row * dloss_stride];
+      const float top = log_sum_exp[at.row], log_sum = log_sum_exp[rows.count + at.row];
       quad = load(logits + at.offset, at.left);
       for (int i = 0; i < 4; ++i) {
-        quad[i] = (expf(quad[i] - normalizer) - (at.column + i == label ? 1.f : 0.f)) * seed;
+        quad[i] = (expf(quad[i] - top - log_sum) - (at.column + i == label ? 1.f : 0.f)) * seed;
       }
     }
     store(dlogits, at.offset, at.left, quad);

@@ -17,6 +17,11 @@ template <class T>
 LOCKSTEP_INLINE auto is_number(T x) {
   return x == x;  // NOLINT(misc-redundant-expression): false for NaN.
 }
+// What dropout leaves of a value: zero, but NaN if it was not finite, so that none is hidden.
+template <class T>
+LOCKSTEP_INLINE T dropped(T x) {
+  return x - x;  // NOLINT(misc-redundant-expression)
+}
 LOCKSTEP_INLINE float exp_of(float x) { return expf(x); }
 LOCKSTEP_INLINE float log_of(float x) { return logf(x); }
 LOCKSTEP_INLINE float log1p_of(float x) { return log1pf(x); }

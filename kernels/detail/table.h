@@ -103,7 +103,9 @@ struct LayerNorm {
   Rows rows;
   float eps;
   const float *weight, *bias;  // Either may be null.
-  float *mean, *inverse_std;   // Per row: written by forward, read by backward.
+  // Per row: written by forward, read by backward. The mean is that of the row less its first
+  // element, so that a large one costs no accuracy, and a constant row gives exactly 0.
+  float *mean, *inverse_std;
 };
 
 // A [batch, heads, position, depth] tensor whose last stride is 1.
@@ -119,7 +121,7 @@ struct Attention {
   bool causal;  // Query i sees keys 0 to i.
   Heads q, k, v, out;
   Heads mask;          // [batch, heads, queries, keys], added to the scores; null data: none.
-  float* log_sum_exp;  // [batch, heads, queries]: written by forward, read by backward.
+  float* log_sum_exp;  // [2, batch, heads, queries], in two terms as cross_entropy's is.
 };
 
 // A window that slides over one axis of an image.
@@ -134,7 +136,8 @@ struct Conv {
   Axis y, x;
 };
 
-// Average pooling counts the padding as zeros. Max pooling takes a window's first maximum, or NaN.
+// Average pooling counts the padding as zeros. Max pooling takes a window's first maximum, or last
+// NaN.
 struct Pool {
   int64_t planes;
   Axis y, x;
@@ -178,7 +181,9 @@ struct Table {
 
   void (*softmax)(C, Rows, bool logarithm, const float* x, float* y);
   void (*softmax_backward)(C, Rows, bool logarithm, const float* y, const float* dy, Output dx);
-  // Per row: the loss, whether it counts (1, or 0 if its label is ignored), and log-sum-exp.
+  // Per row: the loss, whether it counts (1, or 0 if its label is ignored), and log-sum-exp. That
+  // is [2, rows]: the maximum and the rest, which adding them would round away beside a large
+  // logit.
   void (*cross_entropy)(C, Rows, const float* logits, const int64_t* labels, int64_t ignore_index,
                         float* losses, float* counted, float* log_sum_exp);
   // Row i's loss has the gradient dloss[i * dloss_stride]. Ignored rows get zeros.

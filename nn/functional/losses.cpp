@@ -20,8 +20,9 @@ Tensor smooth_l1_loss(const Tensor& input, const Tensor& target, Reduction reduc
   lockstep::detail::require_pair("smooth_l1_loss", input, target);
   LOCKSTEP_REQUIRE(beta >= 0, "smooth_l1_loss: beta must not be negative, but is {}", beta);
   if (beta == 0) return l1_loss(input, target, reduction);
-  const Tensor error = abs(input - target), near = clamp(error, 0, beta);
-  return lockstep::detail::reduced(pow(near, 2) / (2 * beta) + (error - near), reduction);
+  // The slope is taken for a constant, which gives the gradient of both pieces.
+  const Tensor error = input - target, slope = clamp(error.detach() / beta, -1, 1);
+  return lockstep::detail::reduced(slope * (error - slope * (beta / 2)), reduction);
 }
 
 Tensor kl_div(const Tensor& input, const Tensor& target, const KlDivOptions& options) {

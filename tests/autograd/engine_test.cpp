@@ -158,10 +158,10 @@ TEST(NoGrad, AllowsForwardPassesFromSeveralThreads) {
   EXPECT_TRUE(is_grad_enabled());
 }
 
-TEST(Ops, ClampPassesTheWholeGradientAtItsBounds) {
-  const Tensor x = leaf_of({-2, 0, 1, 3});
+TEST(Ops, ClampPassesNoGradientAtItsBoundsAsInPyTorch) {
+  const Tensor x = leaf_of({-2, 0, 0.5, 1, 3});
   clamp(x, 0, 1).backward(ones_like(x));
-  EXPECT_TRUE(close(x.grad(), tensor({0, 1, 1, 0})));
+  EXPECT_TRUE(close(x.grad(), tensor({0, 0, 1, 0, 0})));
 }
 
 // Each of these would compile, and silently do something else than in PyTorch.

@@ -195,16 +195,5 @@ TEST(Indices, OutOfRangeAreReportedWithTheirValue) {
   EXPECT_FLOAT_EQ(cross_entropy(rows, indices(2)).item(), std::log(3.f));
 }
 
-TEST(NaN, PassesThroughOpsThatCompare) {
-  const Tensor x = tensor({1, NAN, 2, 3}, {1, 1, 2, 2}).to(test_device());
-  for (const Tensor& y :
-       {relu(x), maximum(x, 9), minimum(0, x), max(x), min(x), tanh(x), exp(x), gelu(x),
-        gelu_tanh(x), softmax(x), max_pool2d(x, 2), linear(x, x[0][0], {}, Activation::relu),
-        scaled_dot_product_attention(x, x, ones_on_device(x.shape()))}) {
-    EXPECT_TRUE(std::isnan(sum(y).item())) << y;
-  }
-  EXPECT_EQ(argmax(x.flatten(), 0).item<int64_t>(), 1);
-}
-
 }  // namespace
 }  // namespace lockstep::test

@@ -203,6 +203,26 @@ const std::vector<OpRow>& op_table() {
       ROW(kl_div, F::kl_div(x[0], x[1], {nn::KlReduction::batchmean})),
       ROW(kl_div_zeros, F::kl_div(x[0], x[1].to(DType::f32))),
       ROW(kl_div_logs, F::kl_div(x[0], x[1], {nn::KlReduction::none, true})),
+
+      ROUGH_ROW(clamp_kinks, clamp(x[0], -0.5, 1)),
+      ROUGH_ROW(maximum_kinks, maximum(x[0], x[1])),
+      ROUGH_ROW(minimum_kinks, minimum(x[0], x[1])),
+      ROUGH_ROW(max_kinks, max(x[0], 1)),
+      ROUGH_ROW(abs_kinks, abs(x[0])),
+      ROUGH_ROW(relu_kinks, relu(x[0])),
+      ROUGH_ROW(sqrt_kinks, sqrt(x[0])),
+      ROUGH_ROW(log_kinks, log(x[0])),
+      ROUGH_ROW(softplus_kinks, softplus(x[0])),
+      ROUGH_ROW(leaky_relu_kinks, F::leaky_relu(x[0])),
+      ROUGH_ROW(elu_kinks, F::elu(x[0], 2)),
+      ROUGH_ROW(max_pool2d_kinks, max_pool2d(x[0], 2)),
+      ROUGH_ROW(max_pool2d_whole_kinks, max_pool2d(x[0], {4, 6})),
+      ROUGH_ROW(sort_kinks, side_by_side(x[0].sort(0, true))),
+      ROUGH_ROW(cumsum_kinks, x[0].cumsum(1)),
+      ROUGH_ROW(logsumexp_kinks, x[0].logsumexp(1)),
+      ROUGH_ROW(std_kinks, x[0].std(1)),
+      ROUGH_ROW(normalize_kinks, F::normalize(x[0])),
+      ROUGH_ROW(smooth_l1_loss_kinks, F::smooth_l1_loss(x[0], x[1], Reduction::none)),
       // clang-format on
   };
   return table;

@@ -51,6 +51,9 @@ Tensor make_input(const std::string& kind, const Shape& shape, int salt) {
       case 'l':
         value = static_cast<float>(whole % 4 == 0 ? -100 : whole % limit);
         break;
+      case 'k':
+        value = whole % 7 == 6 ? NAN : static_cast<float>(whole % 7 - 2) / 2;
+        break;
       case 'm':
         value = whole % 3 != 0 ? 1 : 0;
         break;
@@ -107,7 +110,7 @@ struct Case {
       const Tensor values =
           make_input(input.substr(0, colon), shape, static_cast<int>(result.size()));
       result.push_back(
-          placed(values, device, layout).requires_grad_(input.find_first_of("fpu") == 0));
+          placed(values, device, layout).requires_grad_(input.find_first_of("fpuk") == 0));
     }
     return result;
   }

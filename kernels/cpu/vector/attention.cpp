@@ -14,7 +14,8 @@ class Head {
       : shape_(shape),
         batch_(index / shape.heads),
         head_(index % shape.heads),
-        log_sum_exp_(shape.log_sum_exp + index * shape.queries),
+        tops_(shape.log_sum_exp + index * shape.queries),
+        log_totals_(tops_ + shape.batch * shape.heads * shape.queries),
         // An odd number of cache lines, so that a column of scores spreads over the cache's sets.
         score_step_(round_up(shape.keys, 32) + 16) {
     const int64_t block = kQueryBlock * score_step_;
@@ -36,8 +37,9 @@ class Head {
         const float top = row_max(row, count), shift = top == -kInfinity ? 0 : top;
         const float total = sum_of_exps(row, count, shift, row);
         if (total != 0) scale_row(row, count, 1 / total);
+        tops_[first + i] = shift;
         // Infinity makes the backward pass find probabilities of zero too.
-        log_sum_exp_[first + i] = total != 0 ? shift + logf(total) : kInfinity;
+        log_totals_[first + i] = total != 0 ? logf(total) : kInfinity;
         memset(row + count, 0, (visible - count) * sizeof(float));
       }
       multiply(rows, shape_.depth, visible, {scores_, score_step_, 1}, values,
@@ -107,9 +109,9 @@ class Head {
   void through_softmax(int64_t i, int64_t query, int64_t visible, float mean_gradient) {
     float *row = scores_ + i * score_step_, *gradient = score_gradients_ + i * score_step_;
     const int64_t count = keys_seen_by(query);
-    const Vec shift(log_sum_exp_[query]), scale(shape_.scale);
+    const Vec top(tops_[query]), log_total(log_totals_[query]), scale(shape_.scale);
     each_vector(count, [&](int64_t j, auto lanes) LOCKSTEP_LOOP {
-      const Vec probability = exp_of(lanes.get(row + j) - shift);
+      const Vec probability = exp_of(lanes.get(row + j) - top - log_total);
       lanes.set(row + j, probability);
       lanes.set(gradient + j, probability * (lanes.get(gradient + j) - Vec(mean_gradient)) * scale);
     });
@@ -119,7 +121,7 @@ class Head {
 
   const Attention& shape_;
   int64_t batch_, head_;
-  float* log_sum_exp_;
+  float *tops_, *log_totals_;
   int64_t score_step_;
   float *scores_, *score_gradients_, *packed_[4];
 };

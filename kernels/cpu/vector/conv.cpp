@@ -77,39 +77,16 @@ void fold_into(const Conv& conv, const Group& group, const float* columns, float
   });
 }
 
+int64_t cost_of_item(const Conv& shape) {
+  const Group group(shape);
+  return group.output * group.taps / 8;
+}
+
 void conv(const Context&, const Conv& shape, const float* x, const float* weight, const float* bias,
           Activation activation, float* y) {
   if (winograd::suits(shape)) return winograd::forward(shape, x, weight, bias, activation, y);
-  const Group group(shape);
-  each_row(shape.batch * shape.groups, group.output * group.taps / 8, [&](int64_t item) {
-    const int64_t first_filter = item % shape.groups * group.filters;
-    float* columns = scratch(Scratch::task, group.taps * group.pixels);
-    float* out = y + item * group.output;
-    unfold(shape, group, x + item * group.input, columns);
-    multiply_in_blocks(group.filters, group.pixels, group.taps,
-                       {weight + first_filter * group.taps, group.taps, 1},
-                       {columns, group.pixels, 1}, {out, group.pixels, false});
-    for (int64_t filter = 0; filter < group.filters; ++filter, out += group.pixels) {
-      const Vec shift(bias != nullptr ? bias[first_filter + filter] : 0.f);
-      each_vector(group.pixels, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-        const Vec value = lanes.get(out + i) + shift;
-        lanes.set(out + i, activation == Activation::relu ? op::Relu::value(value, 0) : value);
-      });
-    }
-  });
-}
-
-void input_gradient(const Conv& shape, const float* weight, const float* dy, Output dx) {
-  const Group group(shape);
-  each_row(shape.batch * shape.groups, group.output * group.taps / 8, [&](int64_t item) {
-    float* columns = scratch(Scratch::task, group.taps * group.pixels);
-    float* image = dx.data + item * group.input;
-    multiply_in_blocks(group.taps, group.pixels, group.filters,
-                       {weight + item % shape.groups * group.weights, 1, group.taps},
-                       {dy + item * group.output, group.pixels, 1}, {columns, group.pixels, false});
-    if (!dx.accumulate) memset(image, 0, group.input * sizeof(float));
-    fold_into(shape, group, columns, image);
-  });
+  each_row(shape.batch * shape.groups, cost_of_item(shape),
+           [&](int64_t item) { direct_forward(shape, item, x, weight, bias, activation, y); });
 }
 
 // The batch is cut into a fixed number of chunks, whose sums are then added in order.
@@ -117,7 +94,7 @@ void weight_gradient(const Conv& shape, const float* x, const float* dy, Output 
   const Group group(shape);
   const int64_t chunks = lesser(shape.batch, 8), total = shape.groups * group.weights;
   float* partial = scratch(Scratch::shared, chunks * total);  // [chunk, group, tap, filter]
-  each_row(chunks * shape.groups, group.output * group.taps / 8, [&](int64_t task) {
+  each_row(chunks * shape.groups, cost_of_item(shape), [&](int64_t task) {
     const int64_t chunk = task / shape.groups;
     float* columns = scratch(Scratch::task, group.taps * group.pixels);
     for (int64_t image = chunk; image < shape.batch; image += chunks) {
@@ -143,13 +120,13 @@ void weight_gradient(const Conv& shape, const float* x, const float* dy, Output 
 void bias_gradient(const Conv& shape, const float* dy, Output dbias) {
   const int64_t pixels = shape.y.out * shape.x.out;
   each_row(shape.out_channels, shape.batch * pixels, [&](int64_t filter) {
-    float sum = dbias.accumulate ? dbias.data[filter] : 0;
+    double sum = dbias.accumulate ? dbias.data[filter] : 0;
     for (int64_t image = 0; image < shape.batch; ++image) {
       const float* plane = dy + (image * shape.out_channels + filter) * pixels;
       sum += sum_over(pixels,
                       [&](int64_t i, auto lanes) LOCKSTEP_LOOP { return lanes.get(plane + i); });
     }
-    dbias.data[filter] = sum;
+    dbias.data[filter] = static_cast<float>(sum);
   });
 }
 
@@ -158,10 +135,43 @@ void conv_backward(const Context&, const Conv& shape, const float* x, const floa
   if (dbias.data != nullptr) bias_gradient(shape, dy, dbias);
   if (winograd::suits(shape)) return winograd::backward(shape, x, weight, dy, dx, dweight);
   if (dweight.data != nullptr) weight_gradient(shape, x, dy, dweight);
-  if (dx.data != nullptr) input_gradient(shape, weight, dy, dx);
+  if (dx.data == nullptr) return;
+  each_row(shape.batch * shape.groups, cost_of_item(shape),
+           [&](int64_t item) { direct_input_gradient(shape, item, weight, dy, dx); });
 }
 
 }  // namespace
+
+void direct_forward(const Conv& shape, int64_t item, const float* x, const float* weight,
+                    const float* bias, Activation activation, float* y) {
+  const Group group(shape);
+  const int64_t first_filter = item % shape.groups * group.filters;
+  float* columns = scratch(Scratch::task, group.taps * group.pixels);
+  float* out = y + item * group.output;
+  unfold(shape, group, x + item * group.input, columns);
+  multiply_in_blocks(group.filters, group.pixels, group.taps,
+                     {weight + first_filter * group.taps, group.taps, 1},
+                     {columns, group.pixels, 1}, {out, group.pixels, false});
+  for (int64_t filter = 0; filter < group.filters; ++filter, out += group.pixels) {
+    const Vec shift(bias != nullptr ? bias[first_filter + filter] : 0.f);
+    each_vector(group.pixels, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      const Vec value = lanes.get(out + i) + shift;
+      lanes.set(out + i, activation == Activation::relu ? op::Relu::value(value, 0) : value);
+    });
+  }
+}
+
+void direct_input_gradient(const Conv& shape, int64_t item, const float* weight, const float* dy,
+                           Output dx) {
+  const Group group(shape);
+  float* columns = scratch(Scratch::task, group.taps * group.pixels);
+  float* image = dx.data + item * group.input;
+  multiply_in_blocks(group.taps, group.pixels, group.filters,
+                     {weight + item % shape.groups * group.weights, 1, group.taps},
+                     {dy + item * group.output, group.pixels, 1}, {columns, group.pixels, false});
+  if (!dx.accumulate) memset(image, 0, group.input * sizeof(float));
+  fold_into(shape, group, columns, image);
+}
 
 void add_conv_kernels(Table& table) {
   table.conv = conv;

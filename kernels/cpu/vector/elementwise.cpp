@@ -75,7 +75,8 @@ void dropout(const Context&, const Dropout& shape, const float* x, Output y) {
         for (int word = 0; word < 4; ++word) draws[lane + word] = unit_float(block.word[word]);
       }
       const int64_t i = row * width + j;
-      put(y, i, lanes, select(load(draws) < probability, Vec(0.f), lanes.get(x + i) / survival));
+      const Vec value = lanes.get(x + i);
+      put(y, i, lanes, select(load(draws) < probability, dropped(value), value / survival));
     });
   });
 }

@@ -33,7 +33,9 @@ void pool_planes(const Pool& shape, int64_t planes, const float* x, float* y, in
         if (shape.average) return void(result = result + value);
         const Vec here(__builtin_bit_cast(float, static_cast<int32_t>(position)));
         const Vec larger = is_first ? value : op::Max::value(result, value);
-        winner = is_first ? here : select(larger == result, winner, here);
+        // Once there is a NaN, only another takes over.
+        const Vec kept = select(is_number(value), winner, here);
+        winner = is_first ? here : select(result < value, here, kept);
         result = larger;
         is_first = false;
       });

@@ -1,21 +1,15 @@
 // Reductions. The order of every sum follows from the shape alone.
-#include "lockstep/kernels/cpu/vector/simd.h"
+#include "lockstep/kernels/cpu/vector/column_sums.h"
 
 namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
 namespace {
 
-// Sums short blocks in f32 and the blocks in f64, so that the error does not grow with the length.
 template <bool kSquares>
 float long_sum(const float* x, int64_t count) {
-  constexpr int64_t kBlock = 1024;
-  double total = 0;
-  for (int64_t begin = 0; begin < count; begin += kBlock) {
-    total += sum_over(lesser(kBlock, count - begin), [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-      const Vec value = lanes.get(x + begin + i);
-      return kSquares ? value * value : value;
-    });
-  }
-  return static_cast<float>(total);
+  return sum_over(count, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+    const Vec value = lanes.get(x + i);
+    return kSquares ? value * value : value;
+  });
 }
 
 template <class Op>
@@ -59,8 +53,17 @@ void reduce_floats(Extent extent, const float* x, Output out) {
   }
   each_row(extent.outer, length * inner, [&](int64_t block) {
     each_stretch(inner, length, [&](int64_t begin, int64_t columns) {
-      reduce_columns<Op>(x + block * length * inner + begin, length, inner, columns,
-                         {out.data + block * inner + begin, out.accumulate});
+      const auto reduce_part = [&](Block part, ColumnSums sums) {
+        reduce_columns<Op>(x + (block * length + part.row) * inner + part.column, part.rows, inner,
+                           part.columns, sums.first);
+      };
+      const Block whole{0, length, begin, columns};
+      const ColumnSums results{{out.data + block * inner + begin, out.accumulate}};
+      if constexpr (std::is_same_v<Op, op::Add>) {
+        sum_by_halves(whole, results, reduce_part);
+      } else {
+        reduce_part(whole, results);
+      }
     });
   });
 }

@@ -1,4 +1,5 @@
 // Kernels that normalize each row: softmax, cross-entropy and layer norm.
+#include "lockstep/kernels/cpu/vector/column_sums.h"
 #include "lockstep/kernels/cpu/vector/softmax.h"
 
 namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
@@ -42,14 +43,15 @@ void cross_entropy(const Context& context, Rows rows, const float* logits, const
     const bool skipped = labels[row] == ignore_index ||
                          is_out_of_range(context, IndexFault::label, labels[row], rows.width);
     counted[row] = skipped ? 0 : 1;
-    losses[row] = log_sum_exp[row] = 0;
+    losses[row] = log_sum_exp[row] = log_sum_exp[rows.count + row] = 0;
   }
   each_row(rows.count, kExpCost * rows.width, [&](int64_t row) {
     if (counted[row] == 0) return;
     const float* in = logits + row * rows.width;
     const float top = row_max(in, rows.width);
     const float log_total = logf(sum_of_exps(in, rows.width, top, nullptr));
-    log_sum_exp[row] = top + log_total;
+    log_sum_exp[row] = top;
+    log_sum_exp[rows.count + row] = log_total;
     losses[row] = log_total - (in[labels[row]] - top);
   });
 }
@@ -64,9 +66,10 @@ void cross_entropy_backward(const Context&, Rows rows, const float* logits, cons
       return;
     }
     const float weight = dloss[row * dloss_stride];
-    const Vec shift(log_sum_exp[row]);
+    const Vec top(log_sum_exp[row]), log_total(log_sum_exp[rows.count + row]);
     each_vector(rows.width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-      put(dlogits, start + i, lanes, Vec(weight) * exp_of(lanes.get(logits + start + i) - shift));
+      put(dlogits, start + i, lanes,
+          Vec(weight) * exp_of(lanes.get(logits + start + i) - top - log_total));
     });
     dlogits.data[start + label] -= weight;
   });
@@ -78,25 +81,26 @@ void layer_norm(const Context&, const LayerNorm& norm, const float* x, const flo
   const float *weight = norm.weight, *bias = norm.bias;
   each_row(norm.rows.count, 2 * width, [&](int64_t row) {
     const int64_t start = row * width;
+    const Vec origin(residual != nullptr ? x[start] + residual[start] : x[start]);
     const float mean =
         sum_over(width,
                  [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
                    Vec value = lanes.get(x + start + i);
                    if (residual != nullptr)
                      lanes.set(sum + start + i, value = value + lanes.get(residual + start + i));
-                   return value;
+                   return value - origin;
                  }) /
         static_cast<float>(width);
     const float* in = (residual != nullptr ? sum : x) + start;
     const float squares = sum_over(width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-      const Vec centred = lanes.get(in + i) - Vec(mean);
+      const Vec centred = lanes.get(in + i) - origin - Vec(mean);
       return centred * centred;
     });
     const float inverse_std = 1 / sqrtf(squares / static_cast<float>(width) + norm.eps);
     norm.mean[row] = mean;
     norm.inverse_std[row] = inverse_std;
     each_vector(width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-      Vec value = (lanes.get(in + i) - Vec(mean)) * Vec(inverse_std);
+      Vec value = (lanes.get(in + i) - origin - Vec(mean)) * Vec(inverse_std);
       if (weight != nullptr) value = value * lanes.get(weight + i);
       lanes.set(y + start + i, bias != nullptr ? value + lanes.get(bias + i) : value);
     });
@@ -108,9 +112,9 @@ void layer_norm_input_gradient(const LayerNorm& norm, const float* x, const floa
   const float* weight = norm.weight;
   each_row(norm.rows.count, 2 * width, [&](int64_t row) {
     const int64_t start = row * width;
-    const Vec mean(norm.mean[row]), inverse_std(norm.inverse_std[row]);
+    const Vec origin(x[start]), mean(norm.mean[row]), inverse_std(norm.inverse_std[row]);
     const auto normalized = [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-      return (lanes.get(x + start + i) - mean) * inverse_std;
+      return (lanes.get(x + start + i) - origin - mean) * inverse_std;
     };
     const auto scaled = [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
       const Vec gradient = lanes.get(dy + start + i);
@@ -128,29 +132,35 @@ void layer_norm_input_gradient(const LayerNorm& norm, const float* x, const floa
   });
 }
 
-// Threads take columns, so that each sum runs down the rows in order.
+void add_parameter_gradients(const LayerNorm& norm, const float* x, const float* dy, Block block,
+                             Output dweight, Output dbias) {
+  constexpr int64_t kRowsAtOnce = 8;
+  const int64_t end = block.row + block.rows, width = norm.rows.width;
+  for (int64_t first = block.row; first < greater(end, 1); first += kRowsAtOnce) {
+    each_vector(block.columns, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+      Vec weight_sum(0.f), bias_sum(0.f);
+      for (int64_t row = first; row < lesser(first + kRowsAtOnce, end); ++row) {
+        const int64_t at = row * width + block.column + i;
+        const Vec gradient = lanes.get(dy + at);
+        const Vec centred = lanes.get(x + at) - Vec(x[row * width]) - Vec(norm.mean[row]);
+        weight_sum = multiply_add(gradient, centred * Vec(norm.inverse_std[row]), weight_sum);
+        bias_sum = bias_sum + gradient;
+      }
+      if (dweight.data != nullptr) put(dweight, i, lanes, weight_sum);
+      if (dbias.data != nullptr) put(dbias, i, lanes, bias_sum);
+    });
+    dweight.accumulate = dbias.accumulate = true;
+  }
+}
+
+// Threads take columns, so that the order of each sum follows from the shape.
 void layer_norm_parameter_gradients(const LayerNorm& norm, const float* x, const float* dy,
                                     Output dweight, Output dbias) {
-  constexpr int64_t kRowsAtOnce = 8;
-  const int64_t rows = norm.rows.count, width = norm.rows.width;
-  each_stretch(width, rows, [&](int64_t begin, int64_t columns) {
-    for (int64_t first = 0; first < greater(rows, 1); first += kRowsAtOnce) {
-      each_vector(columns, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-        Vec weight_sum(0.f), bias_sum(0.f);
-        for (int64_t row = first; row < lesser(first + kRowsAtOnce, rows); ++row) {
-          const int64_t at = row * width + begin + i;
-          const Vec gradient = lanes.get(dy + at);
-          const Vec normalized =
-              (lanes.get(x + at) - Vec(norm.mean[row])) * Vec(norm.inverse_std[row]);
-          weight_sum = multiply_add(gradient, normalized, weight_sum);
-          bias_sum = bias_sum + gradient;
-        }
-        if (dweight.data != nullptr)
-          put({dweight.data, dweight.accumulate || first > 0}, begin + i, lanes, weight_sum);
-        if (dbias.data != nullptr)
-          put({dbias.data, dbias.accumulate || first > 0}, begin + i, lanes, bias_sum);
-      });
-    }
+  each_stretch(norm.rows.width, norm.rows.count, [&](int64_t begin, int64_t columns) {
+    sum_by_halves({0, norm.rows.count, begin, columns}, ColumnSums{dweight, dbias}.from(begin),
+                  [&](Block block, ColumnSums sums) {
+                    add_parameter_gradients(norm, x, dy, block, sums.first, sums.second);
+                  });
   });
 }
 

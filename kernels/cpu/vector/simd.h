@@ -174,18 +174,26 @@ LOCKSTEP_INLINE void each_vector(int64_t count, const Body& body) {
   if (i < count) body(i, Tail{count - i});
 }
 
-// The sum of term(i, lanes) over the vectors of [0, count).
+// The sum of term(i, lanes) over the vectors of [0, count). Short blocks are summed in f32 and the
+// blocks in f64, so that the error does not grow with the length.
 template <class Term>
 LOCKSTEP_INLINE float sum_over(int64_t count, const Term& term) {
-  Vec even(0.f), odd(0.f);  // Two chains, as an addition takes longer than a load.
-  int64_t i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    even = even + term(i, Whole{});
-    odd = odd + term(i + kLanes, Whole{});
-  }
-  each_vector(count - i, [&](int64_t j, auto lanes)
+  constexpr int64_t kBlock = 1024;
+  double total = 0;
+  for (int64_t i = 0;;) {
+    const int64_t end = lesser(i + kBlock, count);
+    Vec even(0.f), odd(0.f);  // Two chains, as an addition takes longer than a load.
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      even = even + term(i, Whole{});
+      odd = odd + term(i + kLanes, Whole{});
+    }
+    each_vector(end - i, [&](int64_t j, auto lanes)
                              LOCKSTEP_LOOP { even = even + lanes.pad(term(i + j, lanes), 0); });
-  return lane_sum(even + odd);
+    const float block = lane_sum(even + odd);
+    if (count <= kBlock) return block;
+    total += block;
+    if (end == count) return static_cast<float>(total);
+  }
 }
 
 template <class Lanes>

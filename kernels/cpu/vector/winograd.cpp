@@ -4,6 +4,9 @@
 // input under the tile, and * goes element by element. Summed over the channels, each of the 36
 // elements is a matrix product of tiles by channels. The backward pass is the same three steps,
 // transposed. Images are turned channels-last on the way in, so that a vector runs over channels.
+//
+// The transforms mix a whole patch, so a NaN, or the rounding of a huge value, would reach outputs
+// whose windows do not hold it. An image that has one takes the plain method instead.
 #include "lockstep/kernels/cpu/vector/winograd.h"
 
 #include "lockstep/kernels/cpu/vector/tiles.h"
@@ -93,6 +96,18 @@ struct Points {
   float* data = nullptr;
 };
 
+// Of whole vectors, roughly.
+float sum_of_squares(const float* x, int64_t count) {
+  Vec sums[4] = {Vec(0.f), Vec(0.f), Vec(0.f), Vec(0.f)};
+  const float* end = x + count;
+  for (; end - x >= 4 * kLanes; x += 4 * kLanes) {
+    LOCKSTEP_UNROLL for (int i = 0; i < 4; ++i) sums[i] =
+        multiply_add(load(x + i * kLanes), load(x + i * kLanes), sums[i]);
+  }
+  for (; x < end; x += kLanes) sums[0] = multiply_add(load(x), load(x), sums[0]);
+  return lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 // One image, channels-last, with margins of zeros out to whole tiles.
 struct Image {
   int64_t channels, height, width, top, left, padded_height, padded_width;
@@ -112,6 +127,21 @@ struct Image {
     const int64_t line = width == padded_width ? height * width : width;
     for (int64_t y = 0; y * line < height * width; ++y)
       transpose_padded(planes + y * line, height * width, channels, line, at(top + y, left), depth);
+  }
+
+  // Whether all values are finite, and no row dwarfs most of the others. At the limit, rounding
+  // stays near 1e-4 of a usual output. `energies` is working memory, for each row.
+  bool is_even(float* energies) const {
+    constexpr float kMostEnergy = 4096;  // Of one row, over that of a usual one.
+    float most = 0;
+    for (int64_t y = 0; y < height; ++y) {
+      energies[y] = sum_of_squares(at(top + y, left), width * depth);
+      if (!(energies[y] < kInfinity)) return false;
+      most = op::Max::value(most, energies[y]);
+    }
+    int64_t usual = 0;
+    for (int64_t y = 0; y < height; ++y) usual += energies[y] >= most / kMostEnergy ? 1 : 0;
+    return 2 * usual > height;
   }
 
   void write(Output planes) const {
@@ -134,16 +164,19 @@ class Worker {
         output_{shape.out_channels, shape.y.out, shape.x.out, 0, 0, down_ * kOut, across_ * kOut},
         patches_(kTilesAtOnce, shape.in_channels),
         products_(kTilesAtOnce, shape.out_channels) {
-    input_.data =
-        scratch(Scratch::task, input_.size() + output_.size() + patches_.size() + products_.size());
+    input_.data = scratch(Scratch::task, input_.size() + output_.size() + patches_.size() +
+                                             products_.size() + greater(shape.y.in, shape.y.out));
     output_.data = input_.data + input_.size();
     patches_.data = output_.data + output_.size();
     products_.data = patches_.data + patches_.size();
+    energies_ = products_.data + products_.size();
   }
 
-  void forward(int64_t image, const float* x, Points filters, const float* bias, bool relu,
+  // False, with nothing written, if the image needs the plain method.
+  bool forward(int64_t image, const float* x, Points filters, const float* bias, bool relu,
                float* y) const {
     input_.read(x + image * input_.planar_size());
+    if (!input_.is_even(energies_)) return false;
     each_block([&](int64_t first, int64_t tiles) {
       to_points<kB>(input_, first, tiles, patches_);
       for (int point = 0; point < kPoints; ++point) {
@@ -158,10 +191,13 @@ class Worker {
                       });
     });
     output_.write({y + image * output_.planar_size()});
+    return true;
   }
 
-  void read_gradient(int64_t image, const float* dy) const {
+  // False if the input's gradient needs the plain method.
+  bool read_gradient(int64_t image, const float* dy) const {
     output_.read(dy + image * output_.planar_size());
+    return output_.is_even(energies_);
   }
 
   // `filters` is [out, in] at each point. `dfilters` is [in, out], and has no data if unwanted.
@@ -240,6 +276,7 @@ class Worker {
   int64_t across_, down_;  // Tiles.
   Image input_, output_;
   Points patches_, products_;
+  float* energies_;
 };
 
 // Fills `filters`, as [in, out] at each point. `taps` is working memory of the same size.
@@ -299,7 +336,8 @@ void forward(const Conv& shape, const float* x, const float* weight, const float
   for (int64_t i = 0; i < filters.width; ++i)
     spare[i] = bias != nullptr && i < shape.out_channels ? bias[i] : 0;
   each_row(shape.batch, cost_of_image(shape), [&](int64_t image) {
-    Worker(shape).forward(image, x, filters, spare, activation == Activation::relu, y);
+    if (!Worker(shape).forward(image, x, filters, spare, activation == Activation::relu, y))
+      direct_forward(shape, image, x, weight, bias, activation, y);
   });
 }
 
@@ -320,13 +358,14 @@ void backward(const Conv& shape, const float* x, const float* weight, const floa
     }
   }
   each_row(chunks, cost_of_image(shape), [&](int64_t chunk) {
-    const Worker worker(shape);
     Points dfilters = filters;  // The filters' memory is free again.
     dfilters.data = dweight.data != nullptr ? filters.data + chunk * filters.size() : nullptr;
     const int64_t first = shape.batch * chunk / chunks;
     for (int64_t image = first; image < shape.batch * (chunk + 1) / chunks; ++image) {
-      worker.read_gradient(image, dy);
-      worker.backward(image, x, turned, dfilters, image == first, dx);
+      const Worker worker(shape);
+      const bool is_even = worker.read_gradient(image, dy);
+      worker.backward(image, x, turned, dfilters, image == first, is_even ? dx : Output{});
+      if (!is_even && dx.data != nullptr) direct_input_gradient(shape, image, weight, dy, dx);
     }
   });
   if (dweight.data != nullptr) gather_weight_gradient(shape, filters, chunks, spare, dweight);
