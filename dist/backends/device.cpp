@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "lockstep/dist/backends/gpu.h"
+#include "lockstep/dist/backends/backends.h"
 #include "lockstep/dist/wire/gather.h"
 #include "lockstep/kernels/detail/gpu_runtime.h"
 #include "lockstep/kernels/gpu.h"
@@ -155,13 +155,13 @@ void settle_on_gpu(GroupInfo& info, const std::vector<GpuOffer>& offers) {
   }
 }
 
-std::unique_ptr<Engine> choose_engine(const SetupContext& context,
-                                      const std::vector<GpuOffer>& offers) {
+std::unique_ptr<DataBackend> choose_backend(const SetupContext& context,
+                                            const std::vector<GpuOffer>& offers) {
   GroupInfo& info = context.info;
   const Backend asked = info.settings.backend;
   if (offers.size() == 1 && asked != Backend::nccl) {
     info.reduces_on = "the GPU, with no other rank to add";
-    return make_lone_gpu_engine();
+    return make_lone_gpu_backend();
   }
   if (asked == Backend::automatic || asked == Backend::nccl) {
     const std::string obstacle = why_not_nccl(offers);
@@ -170,7 +170,7 @@ std::unique_ptr<Engine> choose_engine(const SetupContext& context,
       info.backend_reason =
           asked == Backend::nccl ? "it was asked for" : "each rank has its own GPU";
       info.reduces_on = "the GPU, through NCCL " + offers[0].nccl_version;
-      return make_nccl_engine(context);
+      return make_nccl_backend(context);
     }
     if (asked == Backend::nccl)
       fail<InputError>("the nccl back end was asked for, but {}", obstacle);
@@ -179,19 +179,19 @@ std::unique_ptr<Engine> choose_engine(const SetupContext& context,
   }
   if (asked == Backend::mpi) info.reduces_on = "the CPU, through Lockstep's own transports";
   info.reduces_on += ", on copies in pinned host memory";
-  return make_staged_engine();
+  return make_staged_backend();
 }
 
 }  // namespace
 
-std::unique_ptr<Engine> set_up_device(const SetupContext& context) {
+std::unique_ptr<DataBackend> set_up_device(const SetupContext& context) {
   const std::vector<GpuOffer> offers = gather_values(context, make_offer(context.info));
   if (const std::string why = first_complaint(offers, &GpuOffer::problem); !why.empty()) {
     settle_on_cpu(context.info, offers, why);
     return nullptr;
   }
   settle_on_gpu(context.info, offers);
-  return choose_engine(context, offers);
+  return choose_backend(context, offers);
 }
 
 }  // namespace lockstep::dist::detail

@@ -3,7 +3,7 @@
 #include <climits>
 #include <cstring>
 
-#include "lockstep/dist/backends/mpi.h"
+#include "lockstep/dist/backends/backends.h"
 #include "lockstep/dist/backends/mpi_library.h"
 #include "lockstep/dist/collectives/combine.h"
 #include "lockstep/kernels/detail/check.h"
@@ -124,10 +124,10 @@ class MpiOperation final : public Operation {
   std::vector<std::byte> scattered_;
 };
 
-class MpiEngine final : public Engine {
+class MpiBackend final : public DataBackend {
  public:
   // A communicator of our own keeps our messages apart from the program's. MPI_Finalize frees it.
-  explicit MpiEngine(const Settings& settings)
+  explicit MpiBackend(const Settings& settings)
       : rank_(settings.rank), world_size_(settings.world_size) {
     LOCKSTEP_MPI(MPI_Comm_dup, MPI_COMM_WORLD, &comm_);
     LOCKSTEP_MPI(MPI_Comm_set_errhandler, comm_, MPI_ERRORS_RETURN);
@@ -146,8 +146,8 @@ class MpiEngine final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> make_mpi_engine(const Settings& settings) {
-  return std::make_unique<MpiEngine>(settings);
+std::unique_ptr<DataBackend> make_mpi_backend(const Settings& settings) {
+  return std::make_unique<MpiBackend>(settings);
 }
 
 }  // namespace lockstep::dist::detail

@@ -1,5 +1,5 @@
 // Stands in for the MPI back end in a build without MPI.
-#include "lockstep/dist/backends/mpi.h"
+#include "lockstep/dist/backends/backends.h"
 #include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist::detail {
@@ -10,16 +10,12 @@ void require_mpi(const Settings&) {
       "and, across machines, set MASTER_ADDR and MASTER_PORT");
 }
 
-std::unique_ptr<Engine> make_mpi_engine(const Settings& settings) {
+std::unique_ptr<AddressStore> make_mpi_store(const Settings& settings) {
   require_mpi(settings);
   return nullptr;
 }
 
-std::unique_ptr<Noticeboard> make_mpi_board(const Settings& settings) {
-  require_mpi(settings);
-  return nullptr;
-}
-
+std::unique_ptr<DataBackend> make_mpi_backend(const Settings&) { return nullptr; }
 void abandon_mpi() {}
 
 }  // namespace lockstep::dist::detail

@@ -1,12 +1,11 @@
 #include "lockstep/dist/backends/mpi_library.h"
 
-#include <dlfcn.h>
-
 #include <atomic>
 #include <cstdlib>
 
-#include "lockstep/dist/backends/mpi.h"
+#include "lockstep/dist/backends/backends.h"
 #include "lockstep/kernels/detail/check.h"
+#include "lockstep/kernels/os/loader.h"
 
 namespace lockstep::dist::detail {
 namespace {
@@ -14,12 +13,13 @@ namespace {
 std::atomic<bool> mpi_is_started{false}, mpi_is_abandoned{false};
 
 // By name first, so that the loader's search path can choose among installations. Its plug-ins
-// need its symbols, hence RTLD_GLOBAL.
+// need its symbols.
 void* open_mpi_library() {
-  void* library = dlopen(LOCKSTEP_MPI_NAME, RTLD_LAZY | RTLD_GLOBAL);
-  if (library == nullptr) library = dlopen(LOCKSTEP_MPI_PATH, RTLD_LAZY | RTLD_GLOBAL);
-  if (library != nullptr) return library;
-  fail<InputError>("cannot load MPI: {}. Install it, or use another back end", dlerror());
+  std::string problem;
+  for (const char* file : {LOCKSTEP_MPI_NAME, LOCKSTEP_MPI_PATH}) {
+    if (void* library = os::load_library(file, /*global=*/true, problem)) return library;
+  }
+  fail<InputError>("cannot load MPI: {}. Install it, or use another back end", problem);
 }
 
 void finalize_mpi() {
@@ -42,29 +42,23 @@ int start_mpi() {
   return started && level < MPI_THREAD_MULTIPLE ? MPI_THREAD_SINGLE : level;
 }
 
-class MpiBoard final : public Noticeboard {
+class MpiStore final : public AddressStore {
  public:
   std::string name() const override { return "MPI"; }
 
-  void post(const std::string& posting) override {
-    posting_ = posting;
-    broadcast();
-  }
-
-  std::string read() override {
-    if (posting_.empty()) broadcast();
-    return posting_;
-  }
+  void publish(const std::string& published) override { broadcast(published_ = published); }
+  std::string read() override { return published_.empty() ? broadcast(published_) : published_; }
 
  private:
-  void broadcast() {
-    auto size = static_cast<int>(posting_.size());
+  static const std::string& broadcast(std::string& text) {
+    auto size = static_cast<int>(text.size());
     LOCKSTEP_MPI(MPI_Bcast, &size, 1, MPI_INT, 0, MPI_COMM_WORLD);
-    posting_.resize(size);
-    LOCKSTEP_MPI(MPI_Bcast, posting_.data(), size, MPI_BYTE, 0, MPI_COMM_WORLD);
+    text.resize(size);
+    LOCKSTEP_MPI(MPI_Bcast, text.data(), size, MPI_BYTE, 0, MPI_COMM_WORLD);
+    return text;
   }
 
-  std::string posting_;
+  std::string published_;
 };
 
 }  // namespace
@@ -72,8 +66,8 @@ class MpiBoard final : public Noticeboard {
 void* mpi_symbol(const char* name) {
   static void* const library = open_mpi_library();
   // A program that links MPI itself may hold its own copy of the library's variables.
-  void* symbol = dlsym(RTLD_DEFAULT, name);
-  if (symbol == nullptr) symbol = dlsym(library, name);
+  void* symbol = os::find_symbol(nullptr, name);
+  if (symbol == nullptr) symbol = os::find_symbol(library, name);
   LOCKSTEP_REQUIRE(symbol != nullptr, "the MPI library lacks {}: build again against this MPI",
                    name);
   return symbol;
@@ -116,9 +110,9 @@ void require_mpi(const Settings& settings) {
       settings.rank, settings.world_size, rank, size, LOCKSTEP_MPI_PATH);
 }
 
-std::unique_ptr<Noticeboard> make_mpi_board(const Settings& settings) {
+std::unique_ptr<AddressStore> make_mpi_store(const Settings& settings) {
   require_mpi(settings);
-  return std::make_unique<MpiBoard>();
+  return std::make_unique<MpiStore>();
 }
 
 void abandon_mpi() { mpi_is_abandoned = mpi_is_started.load(); }

@@ -3,7 +3,7 @@
 #include <mpi.h>
 
 // Linking MPI would cost every program its start-up time and memory, so its library is opened on
-// first use. The header gives us the types, and dlsym the functions.
+// first use. The header gives us the types, and the loader the functions.
 namespace lockstep::dist::detail {
 
 // Throws if the library or the symbol is missing.

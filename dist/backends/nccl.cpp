@@ -1,12 +1,12 @@
 // Collectives through NCCL. It has no timeout and does not notice a dead rank, so our monitor keeps
 // watch: when the job fails it aborts the communicator, which releases whoever waits for the GPU.
 #include <atomic>
-#include <chrono>
 #include <thread>
 #include <utility>
 
-#include "lockstep/dist/backends/gpu.h"
+#include "lockstep/dist/backends/backends.h"
 #include "lockstep/dist/backends/stream_operation.h"
+#include "lockstep/dist/os/clock.h"
 #include "lockstep/dist/wire/gather.h"
 #include "lockstep/tensor/detail/raw.h"
 
@@ -15,10 +15,6 @@ namespace {
 
 using kernels::Communicator;
 
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
 Communicator::Id share_nccl_id(const SetupContext& context) {
   Communicator::Id id{};
   if (context.info.settings.rank == 0) id = kernels::gpu_runtime().make_communicator_id();
@@ -26,26 +22,26 @@ Communicator::Id share_nccl_id(const SetupContext& context) {
   return id;
 }
 
-class NcclEngine final : public Engine {
+class NcclBackend final : public DataBackend {
  public:
-  explicit NcclEngine(const SetupContext& context)
+  explicit NcclBackend(const SetupContext& context)
       : rank(context.info.settings.rank),
         ranks(context.info.settings.world_size),
         wait_limit_(context.info.settings.wait_limit),
         job_check_(std::make_shared<std::function<void()>>(context.check)) {
     const Communicator::Id id = share_nccl_id(context);
-    const double limit = context.info.settings.rendezvous_timeout, start = steady_seconds();
-    communicator = runtime_.connect(id, rank, ranks, [this, limit, start] {
+    Deadline deadline(context.info.settings.rendezvous_timeout);
+    communicator = runtime_.connect(id, rank, ranks, [this, deadline]() mutable {
       (*job_check_)();
-      LOCKSTEP_REQUIRE(communicator || limit == 0 || steady_seconds() - start < limit,
+      LOCKSTEP_REQUIRE(communicator || !deadline.has_run_out(),
                        "NCCL did not connect the ranks within {} s. NCCL_DEBUG=WARN tells more; "
                        "--backend tcp does without NCCL",
-                       limit);
+                       deadline.limit());
     });
     runtime_.add_result_check(job_check_);
   }
 
-  ~NcclEngine() override {
+  ~NcclBackend() override {
     if (aborter_.joinable()) aborter_.join();
   }
 
@@ -56,8 +52,9 @@ class NcclEngine final : public Engine {
   void check() override {
     const std::string error = communicator->error();
     LOCKSTEP_REQUIRE(error.empty(), "NCCL failed: {}", error);
-    const double launched = last_launch_;
-    if (launched == 0 || wait_limit_ == 0 || steady_seconds() - launched < wait_limit_) return;
+    const double now = clock_.now();
+    if (has_launched_.exchange(false) || wait_limit_ == 0) last_launch_ = now;
+    if (now - last_launch_ <= wait_limit_) return;
     LOCKSTEP_REQUIRE(runtime_.capturing() || last_done_->reached(),
                      "an NCCL collective has not finished after {} s, though every rank is alive "
                      "and has started it. NCCL_DEBUG=WARN tells more",
@@ -72,7 +69,7 @@ class NcclEngine final : public Engine {
   void note_launch() {
     if (runtime_.capturing()) return;
     last_done_->record(kernels::Stream::communication);
-    last_launch_ = steady_seconds();
+    has_launched_ = true;
   }
 
   void note_waited(const Operation* operation) {
@@ -88,60 +85,56 @@ class NcclEngine final : public Engine {
   std::shared_ptr<std::function<void()>> job_check_;
   std::shared_ptr<SpareEvents> events_ = std::make_shared<SpareEvents>();
   std::unique_ptr<kernels::GpuEvent> last_done_ = runtime_.make_event();
-  std::atomic<double> last_launch_{0};
+  std::atomic<bool> has_launched_{false};
+  AwakeClock clock_;  // The monitor's thread alone reads these two.
+  double last_launch_ = 0;
   std::atomic<const Operation*> open_exchange_{nullptr};  // Never followed: it may be gone.
   std::thread aborter_;
 };
 
 class NcclOperation final : public StreamOperation {
  public:
-  NcclOperation(NcclEngine& engine, const Call& call, std::shared_ptr<SpareEvents> events)
-      : StreamOperation(std::move(events)), engine_(engine), call_(call) {
+  NcclOperation(NcclBackend& backend, const Call& call, std::shared_ptr<SpareEvents> events)
+      : StreamOperation(std::move(events)), backend_(backend), call_(call) {
     const Signature& signature = call.signature;
     // NCCL's min and max drop NaN, which ours pass on: gather all inputs, and compare them here.
     if (is_floating(signature.dtype) &&
         (signature.reduction == ReduceOp::min || signature.reduction == ReduceOp::max)) {
-      gathered_ = empty({engine.ranks, call.input.numel()}, signature.dtype, Device::cuda);
+      gathered_ = empty({backend.ranks, call.input.numel()}, signature.dtype, Device::cuda);
     } else if (!keeps_result()) {
       discarded_ = raw::clone(call.input);
     }
     mark_produced();
   }
 
-  ~NcclOperation() override {
-    try {
-      take_result();
-    } catch (const Error&) {
-      // The GPU has failed, and its next use says how.
-    }
-  }
+  ~NcclOperation() override { join_at_last(); }
 
   void launch() override {
     wait_for_inputs();
-    enqueue(*engine_.communicator);
+    enqueue(*backend_.communicator);
   }
 
   bool finished() override {
-    if (call_.signature.op == Op::exchange && !engine_.communicator->is_queued()) return false;
+    if (call_.signature.op == Op::exchange && !backend_.communicator->is_queued()) return false;
     mark_done();
-    engine_.note_launch();
+    backend_.note_launch();
     has_gathered_ = gathered_.defined();
     return true;
   }
 
   void join() override {
-    engine_.note_waited(this);
+    backend_.note_waited(this);
     take_result();
   }
 
  private:
-  void take_result() {
-    StreamOperation::join();
+  void take_result() override {
+    StreamOperation::take_result();
     if (std::exchange(has_gathered_, false) && keeps_result()) write_extremes();
   }
 
   bool keeps_result() const {
-    return call_.signature.op != Op::reduce || call_.signature.root == engine_.rank;
+    return call_.signature.op != Op::reduce || call_.signature.root == backend_.rank;
   }
 
   void enqueue(Communicator& nccl) const {
@@ -179,7 +172,7 @@ class NcclOperation final : public StreamOperation {
     using kernels::ReduceOps;
     const Tensor& output = call_.output;
     const int64_t first =
-        call_.signature.op == Op::reduce_scatter ? engine_.rank * output.numel() : 0;
+        call_.signature.op == Op::reduce_scatter ? backend_.rank * output.numel() : 0;
     const Tensor extremes =
         raw::reduce(call_.signature.reduction == ReduceOp::min ? ReduceOps::id<kernels::op::Min>
                                                                : ReduceOps::id<kernels::op::Max>,
@@ -187,7 +180,7 @@ class NcclOperation final : public StreamOperation {
     raw::copy(output, raw::reshape(extremes, output.shape()));
   }
 
-  NcclEngine& engine_;
+  NcclBackend& backend_;
   const Call& call_;
   Tensor gathered_;
   Tensor discarded_;  // What a rank other than a reduction's root adds into.
@@ -199,7 +192,7 @@ static_assert(static_cast<int>(ReduceOp::mean) == static_cast<int>(Communicator:
 
 // Our transports run adjacent messages together. NCCL runs one call after the other, and two ranks
 // that each queued a send before a recv would wait for each other for ever.
-std::unique_ptr<Operation> NcclEngine::begin(Call& call) {
+std::unique_ptr<Operation> NcclBackend::begin(Call& call) {
   const bool is_exchange = call.signature.op == Op::exchange;
   if (is_exchange && open_exchange_ != nullptr) {
     fail<InputError>(
@@ -213,8 +206,8 @@ std::unique_ptr<Operation> NcclEngine::begin(Call& call) {
 
 }  // namespace
 
-std::unique_ptr<Engine> make_nccl_engine(const SetupContext& context) {
-  return std::make_unique<NcclEngine>(context);
+std::unique_ptr<DataBackend> make_nccl_backend(const SetupContext& context) {
+  return std::make_unique<NcclBackend>(context);
 }
 
 }  // namespace lockstep::dist::detail

@@ -3,7 +3,7 @@
 #include <array>
 #include <bit>
 
-#include "lockstep/dist/backends/gpu.h"
+#include "lockstep/dist/backends/backends.h"
 #include "lockstep/dist/backends/stream_operation.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/tensor/detail/raw.h"
@@ -75,7 +75,7 @@ class StagedOperation final : public StreamOperation {
   std::vector<Staged> staged_;
 };
 
-class StagedEngine final : public Engine {
+class StagedBackend final : public DataBackend {
  public:
   const char* name() const override { return "staged"; }
   bool staged() const override { return true; }
@@ -92,7 +92,7 @@ class StagedEngine final : public Engine {
   std::shared_ptr<SparePinned> pinned_ = std::make_shared<SparePinned>();
 };
 
-class LoneGpuEngine final : public Engine {
+class LoneGpuBackend final : public DataBackend {
   struct Finished final : Operation {
     void launch() override {}
   };
@@ -111,7 +111,7 @@ class LoneGpuEngine final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> make_staged_engine() { return std::make_unique<StagedEngine>(); }
-std::unique_ptr<Engine> make_lone_gpu_engine() { return std::make_unique<LoneGpuEngine>(); }
+std::unique_ptr<DataBackend> make_staged_backend() { return std::make_unique<StagedBackend>(); }
+std::unique_ptr<DataBackend> make_lone_gpu_backend() { return std::make_unique<LoneGpuBackend>(); }
 
 }  // namespace lockstep::dist::detail

@@ -6,6 +6,7 @@
 
 #include "lockstep/dist/collectives/data_backend.h"
 #include "lockstep/kernels/detail/gpu_runtime.h"
+#include "lockstep/kernels/error.h"
 
 namespace lockstep::dist::detail {
 
@@ -39,18 +40,34 @@ using SpareEvents = Spares<std::unique_ptr<kernels::GpuEvent>>;
 //   communication                      \-- copies, or NCCL -- done --/
 class StreamOperation : public Operation {
  public:
-  explicit StreamOperation(std::shared_ptr<SpareEvents> spares);
-  ~StreamOperation() override;
-  void join() override;
+  explicit StreamOperation(std::shared_ptr<SpareEvents> spares)
+      : spares_(std::move(spares)), event_(spares_->take()) {
+    if (!event_) event_ = kernels::gpu_runtime().make_event();
+  }
+  ~StreamOperation() override { spares_->give(std::move(event_)); }
+  void join() override { take_result(); }
 
  protected:
+  virtual void take_result() {
+    if (needs_join_) event_->hold(kernels::Stream::compute);
+    needs_join_ = false;
+  }
   // Notes that all inputs have been queued on the compute stream.
   void mark_produced() { event_->record(kernels::Stream::compute); }
   void wait_for_inputs() { event_->hold(kernels::Stream::communication); }
-  void mark_done();
+  void mark_done() {
+    event_->record(kernels::Stream::communication);
+    needs_join_ = true;
+  }
   bool is_done() { return event_->reached(); }
-  // Must come before the tensors are let go, whose memory the compute stream may reuse at once.
-  void join_at_last() noexcept;
+  // For a final class's destructor: the compute stream may reuse its tensors' memory at once.
+  void join_at_last() noexcept {
+    try {
+      take_result();
+    } catch (const Error&) {
+      // The GPU has failed, and its next use says how.
+    }
+  }
 
  private:
   std::shared_ptr<SpareEvents> spares_;

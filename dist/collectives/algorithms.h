@@ -22,7 +22,7 @@ Algorithm choose_algorithm(size_t bytes, int world_size);
 
 // The steps of any call, in a world of any size.
 void plan_call(Plan& plan, const Call& call, Algorithm algorithm);
-// Steps that only compare signatures, for a call whose data an engine moves.
+// Steps that only compare signatures, for a call whose data a back end moves.
 void plan_signature_check(Plan& plan, const Call& call);
 
 }  // namespace lockstep::dist::detail

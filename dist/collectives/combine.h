@@ -2,7 +2,7 @@
 
 #include "lockstep/dist/types.h"
 
-// The arithmetic of reductions. It runs on the calling thread, which may be the communication
+// The arithmetic of reductions. It runs on the calling thread, which may be the progress
 // thread, and on bytes of any alignment.
 namespace lockstep::dist::detail {
 

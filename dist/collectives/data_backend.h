@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "lockstep/dist/transport/call.h"
@@ -8,13 +7,13 @@
 // The seam between the queue and whatever moves data that our own transports cannot or should not:
 // NCCL, MPI, or staging of GPU tensors through host memory. A call goes through these stages:
 //
-//   Engine::begin -> ready? -> our transports -> launch -> finished? -> join
+//   DataBackend::begin -> ready? -> our transports -> launch -> finished? -> join
 //
 // Our transports always compare the ranks' signatures, so launch is never reached by ranks that
-// disagree. If the engine is `staged` they also move the data, between the call's tensors.
+// disagree. If the back end is `staged` they also move the data, between the call's tensors.
 namespace lockstep::dist::detail {
 
-// One call in an engine's hands. The queue's lock is held for all but join and the destructor.
+// One call in a back end's hands. The queue's lock is held for all but join and the destructor.
 // Any of them may throw, which fails the job.
 class Operation {
  public:
@@ -30,16 +29,16 @@ class Operation {
   virtual void join() {}
 };
 
-class Engine {
+class DataBackend {
  public:
-  virtual ~Engine() = default;
+  virtual ~DataBackend() = default;
   virtual const char* name() const = 0;  // A literal, for traces.
   virtual bool staged() const { return false; }
-  // False keeps the group from starting a communication thread.
+  // False keeps the group from starting a progress thread.
   virtual bool allows_thread() const { return true; }
 
-  // On the caller's thread, in call order. `call` outlives the operation. A staged engine replaces
-  // its tensors with host tensors of the same dtypes and lengths, and holds the originals.
+  // On the caller's thread, in call order. `call` outlives the operation. A staged back end
+  // replaces its tensors with host tensors of the same dtypes and lengths, and holds the originals.
   virtual std::unique_ptr<Operation> begin(Call& call) = 0;
 
   // On the monitor's thread, at any moment. `check` comes with each heartbeat, and throws to fail
@@ -47,20 +46,5 @@ class Engine {
   virtual void check() {}
   virtual void abort() noexcept {}
 };
-
-// What setup knows when it chooses the device.
-struct SetupContext {
-  // Complete but for `device`, its reason and the ranks' devices. If an engine moves the data,
-  // setup also overwrites `backend`, `backend_reason` and `reduces_on`.
-  GroupInfo& info;
-  // For gather_values. Exceptions that leave setup reach the other ranks as the job's failure.
-  std::function<std::vector<std::string>(const std::string&, CallSite)> all_gather_text;
-  // Throws the job's failure, if it has failed. Any thread may call it while the engine lives.
-  std::function<void()> check = [] {};
-};
-
-// Chooses this rank's device, the same kind on every rank, and returns the engine for GPU tensors:
-// null on the CPU. The monitor's heartbeats are already running, and a world of one calls it too.
-std::unique_ptr<Engine> set_up_device(const SetupContext& context);
 
 }  // namespace lockstep::dist::detail

@@ -103,14 +103,6 @@ void trace_transfer(activity::Tracer& tracer, const Plan& plan, const Step& step
 
 }  // namespace
 
-Executor::Executor(int world_size, LinkFinder find_link)
-    : find_link_(std::move(find_link)), taken_in_pass_(2 * static_cast<size_t>(world_size)) {}
-
-void Executor::begin_pass() {
-  ++pass_;
-  waits_.clear();
-}
-
 bool Executor::advance(Plan& plan, const Signature& signature) {
   bool moved = false;
   for (int i = plan.completed; i < std::ssize(plan.steps); ++i) {

@@ -34,10 +34,14 @@ class Executor {
     Link* link;
   };
 
-  Executor(int world_size, LinkFinder find_link);
+  Executor(int world_size, LinkFinder find_link)
+      : find_link_(std::move(find_link)), taken_in_pass_(2 * static_cast<size_t>(world_size)) {}
 
   // Plans that are advanced in one pass take their turns on each link in that order.
-  void begin_pass();
+  void begin_pass() {
+    ++pass_;
+    waits_.clear();
+  }
   // True if anything moved.
   bool advance(Plan& plan, const Signature& signature);
   // What kept steps from moving in this pass.

@@ -6,7 +6,7 @@
 
 // An algorithm moves nothing itself: it writes down this rank's steps, and the executor runs them
 // without ever blocking. That is how one piece of code serves every transport, blocking calls, a
-// communication thread, and progress between backward ops.
+// progress thread, and progress between backward ops.
 namespace lockstep::dist::detail {
 
 // Consecutive elements in host memory.

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "lockstep/dist/backends/mpi.h"
+#include "lockstep/dist/backends/backends.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/rendezvous/decisions.h"
 #include "lockstep/kernels/detail/check.h"
@@ -10,21 +10,29 @@
 namespace lockstep::dist::detail {
 
 Group::Group(const Settings& settings)
-    : info_{.settings = settings}, health_(settings.rank, settings.world_size) {
+    : info_{.settings = settings}, state_(settings.rank, settings.world_size) {
   if (settings.backend == Backend::mpi) require_mpi(settings);
-  Meeting meeting = meet(settings);
-  const std::vector<Peer> peers = meeting.peers;
-  mesh_.emplace(settings.rank, peers, meeting.session, settings.backend != Backend::tcp, health_);
-  queue_.emplace(settings, health_, *mesh_);
-  tracing_ = Tracing::create(info_, health_, meeting);
+  Connections connections = meet(settings, make_mpi_store);
+  const std::vector<Peer> peers = connections.peers;
+  mesh_.emplace(settings.rank, peers, connections.session, settings.backend != Backend::tcp,
+                state_);
+  queue_.emplace(settings, state_, *mesh_);
+  if (Tracing::is_wanted(settings)) tracing_.emplace(info_, state_, connections);
+  Monitor::Handlers handlers{{Dial::kType, std::bind_front(&Mesh::answer, &*mesh_)}};
+  if (TraceReceiver* receiver = tracing_ ? tracing_->receiver() : nullptr)
+    handlers[TraceDial::kType] = std::bind_front(&TraceReceiver::admit, receiver);
   if (settings.world_size > 1)
-    monitor_.emplace(settings, std::move(meeting), health_, *mesh_, tracing_.get());
+    monitor_.emplace(info_.settings, std::move(connections), state_, *mesh_, handlers);
+  at_exit_.emplace([this] {  // That is a clean exit too, and says goodbye.
+    if (monitor_) monitor_->stop(/*by_exception=*/false);
+    if (tracing_) tracing_->finish(/*by_exception=*/false);
+  });
 
   // Every rank comes to the same conclusion here, so none needs telling.
   require_same_choices(peers);
   try {
     if (tracing_) tracing_->connect();
-    set_up_engines(peers);
+    set_up_backends(peers);
     if (tracing_) tracing_->start();
   } catch (const std::exception& error) {
     abort(error.what());
@@ -33,24 +41,24 @@ Group::Group(const Settings& settings)
   }
 }
 
-void Group::set_up_engines(const std::vector<Peer>& peers) {
+void Group::set_up_backends(const std::vector<Peer>& peers) {
   const Settings& settings = info_.settings;
   describe_layout(peers, info_);
   const double cores = cores_per_rank(peers, settings.rank);
   process_ = ProcessSettings::join(settings, peers, cores);
 
   const auto all_gather = std::bind_front(&Group::all_gather_text, this);
-  device_engine_ = set_up_device({info_, all_gather, [this] { health_.throw_if_failed(); }});
-  if (monitor_) monitor_->supervise(device_engine_.get());
-  std::shared_ptr<Engine> host_engine;
-  if (settings.backend == Backend::mpi) host_engine = make_mpi_engine(settings);
+  device_backend_ = set_up_device({info_, all_gather, [this] { state_.throw_if_failed(); }});
+  if (monitor_) monitor_->supervise(device_backend_.get());
+  std::shared_ptr<DataBackend> host_backend;
+  if (settings.backend == Backend::mpi) host_backend = make_mpi_backend(settings);
 
   const bool thread_allowed = settings.world_size > 1 &&
-                              (!device_engine_ || device_engine_->allows_thread()) &&
-                              (!host_engine || host_engine->allows_thread());
+                              (!device_backend_ || device_backend_->allows_thread()) &&
+                              (!host_backend || host_backend->allows_thread());
   info_.progress = thread_allowed ? choose_progress(info_, cores, num_threads()) : Progress::caller;
   queue_->open_for_program({info_.progress == Progress::thread, /*may_spin=*/cores >= 1},
-                           std::move(host_engine), device_engine_);
+                           std::move(host_backend), device_backend_);
 }
 
 Group::~Group() {
@@ -61,8 +69,9 @@ Group::~Group() {
   } catch (const Error&) {
     // The ranks that needed those calls report it.
   }
-  if (by_exception || health_.failed()) abandon_mpi();
+  if (by_exception || state_.failed()) abandon_mpi();
   queue_.reset();
+  at_exit_.reset();
   if (monitor_) monitor_->stop(by_exception);
   monitor_.reset();
   mesh_.reset();  // The others must see that this rank has left before it waits for their traces.
@@ -71,7 +80,7 @@ Group::~Group() {
 
 void Group::abort(const std::string& reason) {
   const int rank = info_.settings.rank;
-  health_.report({fmt::format("rank {} failed: {}", rank, printable(reason, 8 << 10)), rank});
+  state_.report({fmt::format("rank {} failed: {}", rank, printable(reason, 8 << 10)), rank});
 }
 
 std::vector<std::string> Group::all_gather_text(const std::string& text, CallSite site) {

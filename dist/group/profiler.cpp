@@ -1,6 +1,6 @@
 #include "lockstep/dist/profiler.h"
 
-#include "lockstep/dist/trace/diagnosis.h"
+#include "lockstep/dist/trace/step_timer.h"
 #include "lockstep/dist/trace/subscription.h"
 #include "lockstep/dist/wire/gather.h"
 
@@ -8,8 +8,8 @@ namespace lockstep::dist {
 
 struct Profiler::State {
   const ProcessGroup group;
-  detail::Ledger ledger = {};
-  detail::Subscription subscription{[this](const activity::Event& event) { ledger.enter(event); }};
+  detail::StepTimer timer = {};
+  detail::Subscription subscription{[this](const activity::Event& event) { timer.enter(event); }};
 };
 
 Profiler::Profiler(const ProcessGroup& group) : state_(new State{group}) {}
@@ -17,16 +17,16 @@ Profiler::Profiler(const ProcessGroup& group) : state_(new State{group}) {}
 Profiler::~Profiler() = default;
 
 Profile Profiler::gather(CallSite site) const {
-  detail::Account own;
+  detail::RankTimes own;
   {
     const auto pause = detail::Subscription::pause();
-    own = state_->ledger.account(activity::now_ns());
+    own = state_->timer.times(activity::now_ns());
   }
-  std::map<int, detail::Account> accounts;
-  for (detail::Account& account : detail::gather_values(state_->group, own, site)) {
-    accounts.emplace(static_cast<int>(accounts.size()), std::move(account));
+  std::map<int, detail::RankTimes> by_rank;
+  for (detail::RankTimes& times : detail::gather_values(state_->group, own, site)) {
+    by_rank.emplace(static_cast<int>(by_rank.size()), std::move(times));
   }
-  return detail::diagnose(accounts, state_->group.info());
+  return detail::diagnose(by_rank, state_->group.info());
 }
 
 std::string to_string(const Profile& profile) {

@@ -3,9 +3,8 @@
 #include <cstdio>
 
 #include "lockstep/dist/launcher/supervisor.h"
-#include "lockstep/dist/os/exit_report.h"
-#include "lockstep/dist/rendezvous/identity.h"
-#include "lockstep/dist/settings.h"
+#include "lockstep/dist/rendezvous/variables.h"
+#include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist {
 namespace {
@@ -46,15 +45,6 @@ void check_against_launcher(int nproc, const Settings& settings) {
       nproc, settings.launcher == "environment" ? "RANK and WORLD_SIZE" : settings.launcher, local);
 }
 
-std::string own_executable(const char* invoked_as) {
-#if defined(__linux__) && !defined(LOCKSTEP_PORTABLE)
-  std::error_code error;
-  const auto path = std::filesystem::canonical("/proc/self/exe", error);
-  if (!error) return path;
-#endif
-  return invoked_as;
-}
-
 }  // namespace
 
 bool under_launcher() { return !read_settings().launcher.empty(); }
@@ -66,19 +56,19 @@ std::optional<int> launch(int nproc, char** argv) {
   Job job{.nproc = nproc, .tag_output = false};
   for (char** word = argv; *word != nullptr; ++word) job.command.emplace_back(*word);
   check_job(job);
-  return launcher::supervise(job, {own_executable(argv[0]), /*is_lockstep=*/true});
+  return detail::supervise(job, {detail::own_executable(argv[0]), /*is_lockstep=*/true});
 }
 
 int run_job(const Job& job) {
   check_job(job);
-  return launcher::supervise(job, {job.command[0]});
+  return detail::supervise(job, {job.command[0]});
 }
 
 int report_error(const std::exception& error) {
   const bool out_of_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
   const std::string message = out_of_memory ? "out of memory" : error.what();
   std::fflush(stdout);
-  if (!launcher::send_error(message)) std::fputs(("error: " + message + "\n").c_str(), stderr);
+  if (!detail::send_error(message)) std::fputs(("error: " + message + "\n").c_str(), stderr);
   return dynamic_cast<const InputError*>(&error) != nullptr ? 2 : 1;
 }
 

@@ -1,42 +1,37 @@
 #include "lockstep/dist/launcher/output.h"
 
-#include <poll.h>
-#include <unistd.h>
+namespace lockstep::dist::detail {
 
-#include <cerrno>
-#include <climits>
-
-namespace lockstep::dist::launcher {
-
-// In pieces of at most PIPE_BUF bytes: a pipe that polls as writable takes that much at once.
-void Console::write(int stream, std::string_view text) {
+// In pieces that a pipe takes at once.
+void Console::write(bool is_error, std::string_view text) {
   queued_bytes_ += text.size();
-  if (waiting_stream() >= 0 && queue_.back().stream == stream &&
-      queue_.back().text.size() + text.size() <= PIPE_BUF) {
+  if (!queue_.empty() && queue_.back().is_error == is_error &&
+      queue_.back().text.size() + text.size() <= kPipeBytes) {
     queue_.back().text += text;
     return;
   }
-  for (size_t start = 0; start < text.size(); start += PIPE_BUF) {
-    queue_.push_back({stream, std::string(text.substr(start, PIPE_BUF))});
+  for (size_t start = 0; start < text.size(); start += kPipeBytes) {
+    queue_.push_back({is_error, std::string(text.substr(start, kPipeBytes))});
   }
 }
 
 void Console::notice(std::string_view message) {
-  write(STDERR_FILENO, "lockstep: " + std::string(message) + "\n");
+  write(/*is_error=*/true, "lockstep: " + std::string(message) + "\n");
 }
 
-void Console::flush(int wait_ms) {
+void Console::flush(bool wait) {
   while (!queue_.empty()) {
-    Piece& piece = queue_.front();
-    pollfd watch{piece.stream, POLLOUT, 0};
-    if (poll(&watch, 1, wait_ms) == 0) return;
-    const ssize_t written = ::write(piece.stream, piece.text.data(), piece.text.size());
-    if (written < 0 && (errno == EINTR || errno == EAGAIN)) continue;
-    if (written < 0) error_ = errno;
-    const size_t done = written < 0 ? piece.text.size() : written;
+    auto& [is_error, text] = queue_.front();
+    if (!wait_for(standard_stream(is_error), Ready::to_write, wait ? kTickSeconds : 0)) {
+      if (wait) continue;
+      return;
+    }
+    const std::optional<size_t> written = write_some(standard_stream(is_error), text);
+    if (!written) error_ = os::last_error();
+    const size_t done = written.value_or(text.size());
     queued_bytes_ -= done;
-    if (piece.text.erase(0, done).empty()) queue_.pop_front();
+    if (text.erase(0, done).empty()) queue_.pop_front();
   }
 }
 
-}  // namespace lockstep::dist::launcher
+}  // namespace lockstep::dist::detail

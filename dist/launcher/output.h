@@ -5,7 +5,9 @@
 #include <string>
 #include <string_view>
 
-namespace lockstep::dist::launcher {
+#include "lockstep/dist/os/io.h"
+
+namespace lockstep::dist::detail {
 
 // Cuts a stream of bytes into lines. One that passes kLongestLine is broken there.
 class LineSplitter {
@@ -38,27 +40,28 @@ class LineSplitter {
 // both streams lead to one place, and so that a reader that stalls cannot delay a signal.
 class Console {
  public:
-  void write(int stream, std::string_view text);
+  void write(bool is_error, std::string_view text);
   // A line of the launcher's own, on standard error.
   void notice(std::string_view message);
 
-  // The stream that poll() should watch; -1 if nothing waits.
-  int waiting_stream() const { return queue_.empty() ? -1 : queue_.front().stream; }
+  void watch_with(Poller& poller) const {
+    if (!queue_.empty()) poller.watch(standard_stream(queue_.front().is_error), Ready::to_write);
+  }
   // While it is full, ranks' output stays in their pipes.
   bool full() const { return queued_bytes_ > (1 << 20); }
-  // Writes as long as the reader takes more within `wait_ms`; -1 waits for ever.
-  void flush(int wait_ms);
-  // Why output was lost, as an errno; 0 if none was.
-  int error() const { return error_; }
+  // Writes all, or without `wait` only what the reader takes now.
+  void flush(bool wait);
+  // Why output was lost, if any was.
+  std::error_code error() const { return error_; }
 
  private:
   struct Piece {
-    int stream;
+    bool is_error;
     std::string text;
   };
   std::deque<Piece> queue_;
   size_t queued_bytes_ = 0;
-  int error_ = 0;
+  std::error_code error_;
 };
 
-}  // namespace lockstep::dist::launcher
+}  // namespace lockstep::dist::detail

@@ -1,14 +1,12 @@
 #include "lockstep/dist/launcher/supervisor.h"
 
-#include <sys/socket.h>
-
-#include <cstring>
+#include <csignal>
 #include <limits>
 
-#include "lockstep/dist/launcher/verdict.h"
 #include "lockstep/dist/os/signals.h"
+#include "lockstep/kernels/detail/check.h"
 
-namespace lockstep::dist::launcher {
+namespace lockstep::dist::detail {
 namespace {
 
 constexpr double kNoDeadline = std::numeric_limits<double>::infinity();
@@ -19,15 +17,7 @@ constexpr double kGraceAfterFailureSeconds = 3;
 // Tools such as timeout deliver one signal twice. A person takes longer.
 constexpr double kSecondInterruptSeconds = 0.5;
 
-// On macOS a bound port refuses a second bind and swallows connections, so it cannot be kept for a
-// program that may know nothing of the inherited socket.
-#ifdef __linux__
-constexpr bool kBoundPortsCanBeShared = true;
-#else
-constexpr bool kBoundPortsCanBeShared = false;
-#endif
-
-// One run of all local ranks. It sleeps in poll() until a rank writes or ends, a signal arrives or
+// One run of all local ranks. It sleeps until a rank writes or ends, a signal arrives or
 // a deadline passes. Ranks that must stop get SIGTERM, or the launcher's own signal, then SIGKILL.
 class Attempt {
  public:
@@ -38,22 +28,26 @@ class Attempt {
         history_{.relays_output = job.tag_output} {}
 
   void start(const Program& program, int restarts) {
-    meeting_ = arrange_meeting(job_);
-    if (program.is_lockstep) listen(meeting_.socket.get(), SOMAXCONN);
-    if (!program.is_lockstep && !kBoundPortsCanBeShared) meeting_.socket = Fd();
+    master_ = choose_master_address(job_);
+    if (program.is_lockstep) master_.socket = listen_on(std::move(master_.socket));
+    // Any other program may know nothing of the inherited socket, and bind the port itself.
+    if (!program.is_lockstep && !kBoundPortsCanBeShared) master_.socket = Handle();
+    const Handle none;
     for (int local = 0; local < job_.nproc; ++local) {
       Worker& worker = workers_.emplace_back(job_, local, console_);
-      worker.start(children_, program.path, rank_environment(job_, meeting_, local, restarts),
-                   local == 0 ? meeting_.socket.get() : -1);
+      worker.start(children_, program.path, rank_environment(job_, master_, local, restarts),
+                   local == 0 ? master_.socket : none);
     }
     // If rank 0 dies, its port must refuse connections rather than queue them.
-    if (program.is_lockstep) meeting_.socket = Fd();
+    if (program.is_lockstep) master_.socket = Handle();
   }
 
   History finish() {
     while (history_.endings.size() < workers_.size()) {
       exchange_output();
-      while (const int number = signals_.next()) on_signal(number);
+      while (const int number = signals_.next(children_)) {
+        number == SignalQueue::kChildEnded ? collect_endings() : on_stop_signal(number);
+      }
       if (clock_.now() >= terminate_at_) {
         ask_to_stop(SIGTERM, std::min(job_.grace_seconds, kGraceAfterFailureSeconds));
       }
@@ -64,47 +58,22 @@ class Attempt {
 
  private:
   void exchange_output() {
-    std::vector<pollfd> watches{{signals_.descriptor(), POLLIN, 0},
-                                {console_.waiting_stream(), POLLOUT, 0}};
-    for (const Worker& worker : workers_) worker.add_watches(watches);
+    poller_.clear();
+    poller_.watch(signals_.handle());
+    console_.watch_with(poller_);
+    for (const Worker& worker : workers_) worker.watch_with(poller_);
     const double seconds = std::min(terminate_at_, kill_at_) - clock_.now();
     // The clock leaves out long gaps, so it must be read often while a deadline runs.
-    const double tick = seconds == kNoDeadline ? 60 : detail::kTickSeconds;
-    poll(watches.data(), watches.size(),
-         static_cast<int>(std::clamp(seconds, 0., tick) * 1000) + 1);
-    for (const pollfd& watch : watches) {
-      if (watch.revents == 0) continue;
-      for (Worker& worker : workers_) worker.receive(watch.fd);
-    }
-    console_.flush(0);
-  }
-
-  void on_signal(int number) {
-    switch (number) {
-      case SIGCHLD:
-        return collect_endings();
-      case SIGUSR1:
-      case SIGUSR2:
-        return children_.signal(number);
-      case SIGTSTP:
-        return suspend();
-      default:
-        return on_stop_signal(number);
-    }
-  }
-
-  // Ctrl-Z reaches only the terminal's foreground group, which the ranks are not in.
-  void suspend() {
-    children_.signal(SIGTSTP);
-    raise(SIGSTOP);
-    children_.signal(SIGCONT);
+    poller_.wait(seconds == kNoDeadline ? 60 : std::min(seconds, kTickSeconds));
+    for (Worker& worker : workers_) worker.receive(poller_);
+    console_.flush(/*wait=*/false);
   }
 
   void on_stop_signal(int number) {
     if (history_.stop_signal == 0) {
       history_.stop_signal = number;
       stop_signal_at_ = clock_.now();
-      ask_to_stop(number == SIGPIPE ? SIGTERM : number, job_.grace_seconds);
+      ask_to_stop(number, job_.grace_seconds);
     } else if (number == SIGINT && clock_.now() > stop_signal_at_ + kSecondInterruptSeconds) {
       kill_at_ = 0;
     }
@@ -116,25 +85,24 @@ class Attempt {
       if (!ending) continue;
       if (!asked_to_stop_) {
         ++history_.unprompted;
-        terminate_at_ = std::min(terminate_at_, clock_.now() + patience_after(*ending));
+        terminate_at_ = std::min(terminate_at_, clock_.now() + wait_after(*ending));
       }
       history_.endings.push_back(std::move(*ending));
     }
   }
 
-  double patience_after(const Ending& ending) const {
+  double wait_after(const Ending& ending) const {
     if (ending.code == 0) return kNoDeadline;
     if (stopped_in_order(ending)) return job_.grace_seconds;  // Another may still be saving.
     // The rank that it blames may still be unwinding; others may meet the same bad input.
-    const bool bad_input = ending.code == kBadInputCode && !ending.testimony.error.empty();
-    return ending.testimony.blames_peer || bad_input ? kSettleSeconds : 0;
+    const bool bad_input = ending.code == kBadInputCode && !ending.report.error.empty();
+    return ending.report.blames_peer || bad_input ? kSettleSeconds : 0;
   }
 
   void ask_to_stop(int number, double grace_seconds) {
     terminate_at_ = kNoDeadline;
     if (std::exchange(asked_to_stop_, true)) return;
-    children_.signal(number);
-    children_.signal(SIGCONT);  // A suspended rank would not act on it.
+    children_.ask_to_stop(number);
     kill_at_ = clock_.now() + grace_seconds;
   }
 
@@ -142,17 +110,18 @@ class Attempt {
     kill_at_ = kNoDeadline;
     const size_t left = workers_.size() - history_.endings.size();
     if (left > 0) console_.notice(fmt::format("killing {} rank(s) that did not stop", left));
-    children_.signal(SIGKILL);
+    children_.kill();
   }
 
   const Job& job_;
   SignalQueue& signals_;
   Console& console_;
   Children children_;  // First, so that its guardian is forked before any descriptor is opened.
-  Meeting meeting_;
+  MasterAddress master_;
   std::deque<Worker> workers_;
   History history_;
-  detail::AwakeClock clock_;
+  Poller poller_;
+  AwakeClock clock_;
   bool asked_to_stop_ = false;
   double stop_signal_at_ = 0;
   double terminate_at_ = kNoDeadline;
@@ -165,7 +134,7 @@ int run_attempts(const Job& job, const Program& program, Console& console) {
     Attempt attempt(job, signals, console);
     attempt.start(program, restarts);
     const Verdict verdict = judge(attempt.finish());
-    console.write(STDERR_FILENO, verdict.report);
+    console.write(/*is_error=*/true, verdict.report);
     if (!verdict.worth_restarting || restarts == job.max_restarts) return verdict.code;
     console.notice(fmt::format("restart {} of {}", restarts + 1, job.max_restarts));
   }
@@ -179,14 +148,14 @@ int supervise(const Job& job, const Program& program) {
   try {
     code = run_attempts(job, program, console);
   } catch (...) {
-    console.flush(-1);
+    console.flush(/*wait=*/true);
     throw;
   }
   // The ranks are gone and our handlers with them, so a signal can end this wait.
-  if (console.error() != EPIPE) console.flush(-1);
-  LOCKSTEP_REQUIRE(code != 0 || console.error() == 0, "the ranks' output was lost: {}",
-                   std::strerror(console.error()));
+  if (console.error() != std::errc::broken_pipe) console.flush(/*wait=*/true);
+  LOCKSTEP_REQUIRE(code != 0 || !console.error(), "the ranks' output was lost: {}",
+                   console.error().message());
   return code;
 }
 
-}  // namespace lockstep::dist::launcher
+}  // namespace lockstep::dist::detail

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <string>
+#include "lockstep/dist/launcher/worker.h"
 
-#include "lockstep/dist/launch.h"
-
-namespace lockstep::dist::launcher {
+namespace lockstep::dist::detail {
 
 struct Program {
   std::string path;  // What to execute; job.command is only its argv.
@@ -15,4 +13,27 @@ struct Program {
 // Runs the job, again after a failure if it has restarts left, and returns its exit code.
 int supervise(const Job& job, const Program& program);
 
-}  // namespace lockstep::dist::launcher
+// ---- In verdict.cpp
+
+constexpr int kBadInputCode = 2;
+
+// How one attempt at a job went.
+struct History {
+  std::vector<Ending> endings;  // In the order in which the launcher saw them.
+  size_t unprompted = 0;        // The first so many came before it asked any rank to stop.
+  int stop_signal = 0;          // The launcher itself was told to stop.
+  bool relays_output = false;   // The ranks write to the launcher, whose pipes never close.
+};
+
+struct Verdict {
+  int code = 0;
+  bool worth_restarting = false;
+  std::string report;  // For standard error: whole lines, with the cause last.
+};
+
+// Whether the rank caught a stop signal and left in good order, as Trainer does after saving.
+bool stopped_in_order(const Ending& ending);
+
+Verdict judge(const History& history);
+
+}  // namespace lockstep::dist::detail

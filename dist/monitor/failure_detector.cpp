@@ -6,6 +6,7 @@
 #include <map>
 
 #include "lockstep/dist/os/text.h"
+#include "lockstep/dist/transport/group_state.h"
 
 namespace lockstep::dist::detail {
 namespace {
@@ -14,11 +15,6 @@ namespace {
 constexpr double kRollCallSeconds = 0.6;
 // Slowness is worth a notice after this long, if no timeout is set.
 constexpr double kDefaultAdviceSeconds = 30;
-
-// Setup's own collectives have negative numbers, so that the program's count from 1.
-std::string name_collective(int64_t sequence) {
-  return sequence > 0 ? fmt::format("collective {}", sequence) : "rank setup";
-}
 
 }  // namespace
 
@@ -34,12 +30,6 @@ std::vector<std::string> status_cells(const Status& status) {
   }
   cells.push_back(status.sequence >= 0 ? status.site : "");
   return cells;
-}
-
-std::string current_call(const Status& status) {
-  if (status.sequence < 0) return "rank setup";
-  const std::string call = fmt::format("{} at {}", status.call, status.site);
-  return status.sequence > 0 ? fmt::format("collective {}, {}", status.sequence, call) : call;
 }
 
 std::string introduce(int rank, const Peer& peer) {
@@ -58,51 +48,39 @@ Failure death_of(int rank, const Peer& peer, const Status* last_status) {
           rank};
 }
 
-Failure desertion(const Goodbye& goodbye, int rank, const Status& status) {
-  const std::string when =
-      goodbye.finished > 0 ? "after " + name_collective(goodbye.finished) : "before any collective";
-  return {
-      fmt::format("rank {} left the job {}{}, but rank {} waits for it in {}. {}", goodbye.rank,
-                  when, goodbye.by_exception ? ", by an exception" : "", rank, current_call(status),
-                  goodbye.by_exception
-                      ? "Its own output gives the error."
-                      : "Every rank must call the same collectives in the same order."),
-      goodbye.rank};
-}
-
 bool WaitNotices::is_due(double waited) {
   if (waited < given_at_) given_at_ = 0;  // That wait is over.
   return waited > std::max(timeout_ > 0 ? timeout_ : kDefaultAdviceSeconds, 2 * given_at_);
 }
 
-Judge::Judge(const Settings& settings, std::vector<Peer> peers)
+FailureDetector::FailureDetector(const Settings& settings, std::vector<Peer> peers)
     : timeout_(settings.timeout),
       wait_limit_(settings.wait_limit),
       peers_(std::move(peers)),
       ranks_(peers_.size()),
       notices_(settings.timeout) {}
 
-void Judge::hear(int rank, Status status, double now) {
+void FailureDetector::hear(int rank, Status status, double now) {
   ranks_[rank].status = std::move(status);
   ranks_[rank].was_heard = true;
   ranks_[rank].last_heard = now;
 }
 
-void Judge::note_mismatch(const Failure& report, double now) {
+void FailureDetector::note_mismatch(const Failure& report, double now) {
   if (!mismatch_) mismatch_ = report;
   if (!dispute_began_) dispute_began_ = now;
 }
 
-Failure Judge::death(int rank) const {
+Failure FailureDetector::death(int rank) const {
   return death_of(rank, peers_[rank], ranks_[rank].was_heard ? &ranks_[rank].status : nullptr);
 }
 
 // Ranks behind one broken link fall silent at slightly different times, and are named together.
-bool Judge::seems_silent(const Rank& rank, double now) const {
+bool FailureDetector::seems_silent(const Rank& rank, double now) const {
   return timeout_ > 0 && !rank.has_left && now - rank.last_heard > 0.6 * timeout_;
 }
 
-std::string Judge::table(double now) const {
+std::string FailureDetector::table(double now) const {
   std::vector<std::vector<std::string>> rows;
   for (const Rank& rank : ranks_) {
     auto& cells = rows.emplace_back(status_cells(rank.status));
@@ -112,7 +90,7 @@ std::string Judge::table(double now) const {
   return rank_table(rows);
 }
 
-std::optional<Failure> Judge::silence(double now) const {
+std::optional<Failure> FailureDetector::silence(double now) const {
   std::vector<int> silent;
   bool timed_out = false;
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
@@ -130,7 +108,7 @@ std::optional<Failure> Judge::silence(double now) const {
 }
 
 // No rank can finish a collective on which some disagree, so their latest calls are enough.
-std::optional<int64_t> Judge::disputed_sequence() const {
+std::optional<int64_t> FailureDetector::disputed_sequence() const {
   std::map<int64_t, const std::string*> calls;
   for (const Rank& rank : ranks_) {
     if (rank.status.sequence == 0) continue;
@@ -140,7 +118,7 @@ std::optional<int64_t> Judge::disputed_sequence() const {
   return std::nullopt;
 }
 
-std::optional<Failure> Judge::disagreement(double now) {
+std::optional<Failure> FailureDetector::disagreement(double now) {
   const auto sequence = disputed_sequence();
   if (sequence && !dispute_began_) dispute_began_ = now;
   if (!dispute_began_) return std::nullopt;
@@ -165,7 +143,7 @@ std::optional<Failure> Judge::disagreement(double now) {
       name_collective(*sequence), rank_table(rows))};
 }
 
-int Judge::longest_blocked() const {
+int FailureDetector::longest_blocked() const {
   const auto blocked = [](const Rank& rank) {
     return rank.has_left ? 0 : rank.status.blocked_seconds;
   };
@@ -175,7 +153,7 @@ int Judge::longest_blocked() const {
 }
 
 // The ranks that have not come, and not the neighbour that only passes the delay on.
-std::vector<int> Judge::awaited_by(int rank) const {
+std::vector<int> FailureDetector::awaited_by(int rank) const {
   const Status& waiter = ranks_[rank].status;
   std::vector<int> late;
   for (int other = 0; other < std::ssize(ranks_) && waiter.sequence != 0; ++other) {
@@ -188,7 +166,7 @@ std::vector<int> Judge::awaited_by(int rank) const {
 }
 
 // The ranks at the end of this rank's chain of waits, if they have long waited for each other.
-std::vector<int> Judge::circle_of_waits(int rank) const {
+std::vector<int> FailureDetector::circle_of_waits(int rank) const {
   const double long_wait = ranks_[rank].status.blocked_seconds / 2;
   std::vector<int> chain;
   while (rank >= 0 && rank < std::ssize(ranks_) && !ranks_[rank].has_left &&
@@ -203,7 +181,7 @@ std::vector<int> Judge::circle_of_waits(int rank) const {
   return {};
 }
 
-std::string Judge::explain_circle(int rank) const {
+std::string FailureDetector::explain_circle(int rank) const {
   const std::vector<int> circle = circle_of_waits(rank);
   if (circle.empty()) return "";
   const bool has_message = std::any_of(circle.begin(), circle.end(), [&](int member) {
@@ -215,7 +193,7 @@ std::string Judge::explain_circle(int rank) const {
                                  : "Their calls agree, so check the network between them.");
 }
 
-std::string Judge::describe_wait(int rank, double now) const {
+std::string FailureDetector::describe_wait(int rank, double now) const {
   const Status& status = ranks_[rank].status;
   const std::vector<int> late = awaited_by(rank);
   return fmt::format("rank {} has waited {:.0f} s for {} in {}. All ranks are alive:\n{}{}", rank,
@@ -223,7 +201,7 @@ std::string Judge::describe_wait(int rank, double now) const {
                      current_call(status), table(now), explain_circle(rank));
 }
 
-std::optional<Failure> Judge::verdict(double now) {
+std::optional<Failure> FailureDetector::verdict(double now) {
   if (auto failure = silence(now)) return failure;
   if (auto failure = disagreement(now)) return failure;
   const int waiter = longest_blocked();
@@ -236,7 +214,7 @@ std::optional<Failure> Judge::verdict(double now) {
                   describe_wait(waiter, now), wait_limit_)};
 }
 
-std::optional<Judge::Advice> Judge::advice(double now) {
+std::optional<FailureDetector::Advice> FailureDetector::advice(double now) {
   const int longest = longest_blocked();
   const double seconds = longest < 0 ? 0 : ranks_[longest].status.blocked_seconds;
   const auto silent = [&](const Rank& rank) { return seems_silent(rank, now); };

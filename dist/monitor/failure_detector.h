@@ -9,12 +9,9 @@ namespace lockstep::dist::detail {
 
 // The cells of a rank's line in a table: step, phase and collective.
 std::vector<std::string> status_cells(const Status& status);
-// "collective 41, all_reduce f32[10] at train.cpp:61"
-std::string current_call(const Status& status);
 // "rank 2 (pid 4242 on node7)"
 std::string introduce(int rank, const Peer& peer);
 Failure death_of(int rank, const Peer& peer, const Status* last_status);
-Failure desertion(const Goodbye& goodbye, int rank, const Status& status);
 
 // A wait is worth a notice after the timeout, and again whenever it has doubled.
 class WaitNotices {
@@ -28,14 +25,14 @@ class WaitNotices {
 };
 
 // The coordinator's reasoning: from heartbeats to a verdict. It has no clock and no sockets.
-class Judge {
+class FailureDetector {
  public:
   struct Advice {
     int recipient;
     std::string text;
   };
 
-  Judge(const Settings& settings, std::vector<Peer> peers);
+  FailureDetector(const Settings& settings, std::vector<Peer> peers);
 
   void hear(int rank, Status status, double now);
   void note_departure(int rank) { ranks_[rank].has_left = true; }

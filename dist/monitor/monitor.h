@@ -1,58 +1,80 @@
 #pragma once
 
-#include <thread>
-
 #include "lockstep/dist/collectives/data_backend.h"
-#include "lockstep/dist/monitor/failure_detector.h"
 #include "lockstep/dist/rendezvous/rendezvous.h"
-#include "lockstep/dist/trace/tracing.h"
 #include "lockstep/dist/transport/mesh.h"
-
-namespace lockstep::dist::detail {
 
 // The control plane after rendezvous: one thread per rank, mostly asleep. It trades heartbeats with
 // rank 0, answers dials, and turns the first failure anywhere into the same error on every rank.
+namespace lockstep::dist::detail {
+
+constexpr size_t kLongestVerdict = 16 << 10;
+
+// What that thread says and concludes: rank 0 is the coordinator, and any other a member.
+class Role {
+ public:
+  Role(const Settings& settings, Connections& connections, GroupState& state)
+      : settings_(settings),
+        peers_(connections.peers),
+        channels_(connections.channels),
+        state_(state) {}
+  virtual ~Role() = default;
+
+  virtual void send_heartbeat(double now) = 0;
+  // Takes up a failure that this rank has met.
+  virtual void report(const Failure& failure, double now) = 0;
+  // With a connection that no handler takes.
+  virtual void answer(Incoming&, double) {}
+  void read_channel(int peer, double now);
+  // Fails the job.
+  void declare(const Failure& failure);
+  // Tells of the failure, or else says goodbye.
+  void send_last_words(bool by_exception, double now);
+
+ protected:
+  virtual void hear(int peer, const Packet& packet, double now) = 0;
+  virtual Failure death(int peer) const = 0;
+
+  const Settings& settings_;
+  const std::vector<Peer>& peers_;
+  std::vector<Channel>& channels_;
+  GroupState& state_;
+  bool failure_is_known_ = false;  // To the ranks that we have channels to.
+};
+
+std::unique_ptr<Role> make_coordinator(const Settings& settings, Connections& connections,
+                                       GroupState& state);
+std::unique_ptr<Role> make_member(const Settings& settings, Connections& connections,
+                                  GroupState& state, const Mesh& mesh);
+
 class Monitor {
  public:
-  Monitor(const Settings& settings, Meeting meeting, Health& health, Mesh& mesh, Tracing* tracing);
-  ~Monitor();
+  // By the type of a connection's first packet. They run on the monitor's thread.
+  using Handlers = std::map<uint16_t, std::function<void(Incoming&)>>;
 
-  // The engine is checked with each heartbeat, and aborted if the job fails. It outlives this.
-  void supervise(Engine* engine) { engine_.store(engine); }
+  Monitor(const Settings& settings, Connections connections, GroupState& state, const Mesh& mesh,
+          Handlers handlers);
+  ~Monitor() { stop(/*by_exception=*/false); }
+
+  // The back end is checked with each heartbeat, and aborted if the job fails. It outlives this.
+  void supervise(DataBackend* backend) { backend_.store(backend); }
   // Says goodbye, unless the job has failed, and ends the thread.
   void stop(bool by_exception);
 
  private:
   void run();
   void serve_once();
-  void send_heartbeats(double now);
-  void watch_coordinator(double now);
-  void watch_awaited_rank(const Status& status, double now);
-  void forward_report(const Failure& report, double now);
-  void read_channel(int peer, double now);
-  void hear_member(int peer, const Packet& packet, double now);
-  void hear_coordinator(const Packet& packet, double now);
-  void receive_visitor(Gate::Visitor& visitor, double now);
-  void declare(const Failure& failure);
-  template <class Message>
-  void tell_all(const Message& message);
 
-  const int rank_;
-  const double timeout_, wait_limit_, period_;
-  Meeting meeting_;
-  Health& health_;
-  Mesh& mesh_;
-  Tracing* tracing_;            // May be null.
-  std::optional<Judge> judge_;  // On rank 0.
-  std::atomic<Engine*> engine_{nullptr};
+  const double period_;
+  Connections connections_;
+  GroupState& state_;
+  const Handlers handlers_;
+  const std::unique_ptr<Role> role_;
+  std::atomic<DataBackend*> backend_{nullptr};
 
   Poller poller_;
   AwakeClock clock_;
-  double next_heartbeat_ = 0, coordinator_heard_ = 0, next_knock_ = 0;
-  WaitNotices notices_{timeout_};  // Once rank 0 has left.
-  std::string overview_;
-  bool failure_is_known_ = false;  // To the ranks that we have channels to.
-
+  double next_heartbeat_ = 0;
   std::atomic<bool> stopping_{false}, by_exception_{false};
   std::thread thread_;
 };

@@ -1,15 +1,23 @@
 #include "lockstep/dist/os/children.h"
 
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
 #include <spawn.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
+#include <cerrno>
 #include <cstring>
+
+#include "lockstep/dist/os/signals.h"
+#include "lockstep/kernels/detail/check.h"
 
 #if defined(__linux__) && !defined(LOCKSTEP_PORTABLE)
 #include <sys/prctl.h>
 #endif
 
-namespace lockstep::dist::launcher {
+namespace lockstep::dist::detail {
 namespace {
 
 // Runs in the fork, with every signal blocked, so only async-signal-safe calls are allowed.
@@ -18,10 +26,9 @@ namespace {
 #ifdef PR_SET_NAME
   prctl(PR_SET_NAME, "rank-guardian");  // So that killing the launcher by name spares us.
 #endif
-  close(lifeline.writer.get());
-  pollfd hang_up{lifeline.reader.get(), POLLIN, 0};
-  while (poll(&hang_up, 1, -1) < 0) {
-  }
+  close(lifeline.writer.number());
+  pollfd hang_up{lifeline.reader.number(), POLLIN, 0};
+  while (poll(&hang_up, 1, -1) < 0) continue;
   kill(-getpid(), SIGKILL);
   _exit(0);
 }
@@ -33,8 +40,7 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
 }
 
 void wait_for_child(pid_t child) {
-  while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
-  }
+  while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
 }
 
 [[noreturn]] void refuse_program(const std::string& program, int error) {
@@ -48,29 +54,33 @@ void wait_for_child(pid_t child) {
 
 }  // namespace
 
+Handle inheritable_copy(const Handle& handle) {
+  Handle copy(dup(handle.number()));
+  LOCKSTEP_REQUIRE(copy, "the launcher has too many open files. Raise `ulimit -n`.");
+  return copy;
+}
+
 Children::Children() {
-  Pipe lifeline = open_pipe();
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  guardian_ = fork();
-  if (guardian_ == 0) guard_process_group(lifeline);
-  const int error = errno;
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  LOCKSTEP_REQUIRE(guardian_ > 0, "the launcher cannot start a process: {}", std::strerror(error));
+  Pipe lifeline;
+  with_signals_blocked([&] {
+    guardian_ = fork();
+    if (guardian_ == 0) guard_process_group(lifeline);
+    LOCKSTEP_REQUIRE(guardian_ > 0, "the launcher cannot start a process: {}",
+                     std::strerror(errno));
+  });
   setpgid(guardian_, guardian_);  // In both, so that the group exists whichever runs first.
   lifeline_ = std::move(lifeline.writer);
 }
 
 Children::~Children() {
-  signal(SIGKILL);
+  kill();
   for (const pid_t child : unreaped_) wait_for_child(child);
   wait_for_child(guardian_);
 }
 
-pid_t Children::spawn(const std::string& program, const std::vector<std::string>& arguments,
-                      const Environment& environment, std::array<int, 3> streams) {
+int Children::spawn(const std::string& program, const std::vector<std::string>& arguments,
+                    const Environment& environment, bool reads_input, const Handle& out,
+                    const Handle& err) {
   std::vector<std::string> variables;
   for (const auto& [name, value] : environment) variables.push_back(name + "=" + value);
   const std::vector<char*> argv = c_strings(arguments);
@@ -78,9 +88,10 @@ pid_t Children::spawn(const std::string& program, const std::vector<std::string>
 
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
-  for (int target = 0; target < 3; ++target) {
-    if (streams[target] >= 0) posix_spawn_file_actions_adddup2(&files, streams[target], target);
-  }
+  if (!reads_input)
+    posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  if (out) posix_spawn_file_actions_adddup2(&files, out.number(), STDOUT_FILENO);
+  if (err) posix_spawn_file_actions_adddup2(&files, err.number(), STDERR_FILENO);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setpgroup(&attributes, guardian_);
@@ -95,23 +106,31 @@ pid_t Children::spawn(const std::string& program, const std::vector<std::string>
   return unreaped_.emplace_back(child);
 }
 
-std::optional<int> Children::reap(pid_t child) {
+std::optional<ExitStatus> Children::reap(int child) {
   int status = 0;
   const pid_t ended = waitpid(child, &status, WNOHANG);
   if (ended == 0) return std::nullopt;
   std::erase(unreaped_, child);
   LOCKSTEP_REQUIRE(ended == child, "cannot learn how process {} ended: {}", child,
-                   system_error_text());
-  return status;
+                   os::last_error().message());
+  if (WIFSIGNALED(status)) return ExitStatus{WTERMSIG(status), 128 + WTERMSIG(status)};
+  return ExitStatus{0, WEXITSTATUS(status)};
 }
 
 void Children::signal(int number) const {
-  kill(-guardian_, number);
+  ::kill(-guardian_, number);
   for (const pid_t child : unreaped_) {
     // Some programs, such as timeout, move to a group of their own.
     const pid_t group = getpgid(child);
-    if (group != guardian_) kill(group == child ? -child : child, number);
+    if (group != guardian_) ::kill(group == child ? -child : child, number);
   }
 }
 
-}  // namespace lockstep::dist::launcher
+void Children::ask_to_stop(int number) const {
+  signal(number == SIGPIPE ? SIGTERM : number);
+  signal(SIGCONT);  // A suspended rank would not act on it.
+}
+
+void Children::kill() const { signal(SIGKILL); }
+
+}  // namespace lockstep::dist::detail

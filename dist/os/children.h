@@ -1,19 +1,17 @@
 #pragma once
 
-#include <sys/types.h>
+#include "lockstep/dist/os/io.h"
+#include "lockstep/dist/os/process.h"
 
-#include <array>
-#include <csignal>
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
+namespace lockstep::dist::detail {
 
-#include "lockstep/dist/os/pipe.h"
+// A copy that the next child inherits.
+Handle inheritable_copy(const Handle& handle);
 
-namespace lockstep::dist::launcher {
-
-using Environment = std::map<std::string, std::string>;
+struct ExitStatus {
+  int signal = 0;  // That killed it; 0 if it exited.
+  int code = 0;    // As a shell gives it: 128 + signal if it was killed.
+};
 
 // The ranks and whatever they start, in one process group that cannot outlive the launcher.
 //
@@ -27,18 +25,21 @@ class Children {
   Children(const Children&) = delete;
   Children& operator=(const Children&) = delete;
 
-  // `streams` become the child's standard input, output and error; -1 keeps ours. Executes rather
-  // than only forks, because a forked child cannot use CUDA.
-  pid_t spawn(const std::string& program, const std::vector<std::string>& arguments,
-              const Environment& environment, std::array<int, 3> streams);
-  // The child's wait status, once it has ended.
-  std::optional<int> reap(pid_t child);
+  // Returns the process id. The child writes where we do, unless it is given a handle. Executes
+  // rather than only forks, because a forked child cannot use CUDA.
+  int spawn(const std::string& program, const std::vector<std::string>& arguments,
+            const Environment& environment, bool reads_input, const Handle& out, const Handle& err);
+  // Nothing until the child has ended.
+  std::optional<ExitStatus> reap(int child);
   void signal(int number) const;
+  // With the signal that we got, where that suits them too.
+  void ask_to_stop(int number) const;
+  void kill() const;
 
  private:
-  pid_t guardian_;
-  Fd lifeline_;
-  std::vector<pid_t> unreaped_;
+  int guardian_ = -1;
+  Handle lifeline_;
+  std::vector<int> unreaped_;
 };
 
-}  // namespace lockstep::dist::launcher
+}  // namespace lockstep::dist::detail

@@ -1,11 +1,14 @@
 #include "lockstep/dist/os/exit_report.h"
 
+#include <fmt/format.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <cstdlib>
 
-namespace lockstep::dist::launcher {
+namespace lockstep::dist::detail {
 namespace {
 
 // A record is its kind, its text and a zero byte.
@@ -33,11 +36,6 @@ void note_peer_failure() noexcept { send_record(kPeerRecord, ""); }
 
 bool send_error(std::string_view message) noexcept { return send_record(kErrorRecord, message); }
 
-Pipe open_channel() {
-  int ends[2] = {};
-  return {socketpair(AF_UNIX, SOCK_STREAM, 0, ends), ends};
-}
-
 // With the inode, as a wrapper script may pass the variable on but reuse the descriptor's number.
 std::string channel_address(int descriptor) {
   struct stat status{};
@@ -45,18 +43,18 @@ std::string channel_address(int descriptor) {
   return fmt::format("{}:{}", descriptor, status.st_ino);
 }
 
-Testimony parse_testimony(std::string_view received) {
-  Testimony testimony;
+ExitReport parse_exit_report(std::string_view received) {
+  ExitReport report;
   while (!received.empty()) {
     const std::string_view record = received.substr(0, received.find('\0'));
-    if (record.starts_with(kPeerRecord)) testimony.blames_peer = true;
+    if (record.starts_with(kPeerRecord)) report.blames_peer = true;
     if (record.starts_with(kErrorRecord)) {
-      if (!testimony.error.empty()) testimony.error += '\n';
-      testimony.error += record.substr(1);
+      if (!report.error.empty()) report.error += '\n';
+      report.error += record.substr(1);
     }
     received.remove_prefix(std::min(received.size(), record.size() + 1));
   }
-  return testimony;
+  return report;
 }
 
-}  // namespace lockstep::dist::launcher
+}  // namespace lockstep::dist::detail

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "lockstep/dist/os/socket.h"
+#include "lockstep/dist/os/io.h"
 
 namespace lockstep::dist::detail {
 
@@ -23,12 +23,12 @@ class SharedMemory {
   void withdraw_name();
 
  private:
-  void map(const Fd& file);
+  void map(const Handle& file);
 
   size_t bytes_;
   void* data_ = nullptr;
   std::string name_;
-  Fd offered_;
+  Handle offered_;
 };
 
 }  // namespace lockstep::dist::detail

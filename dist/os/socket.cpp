@@ -1,20 +1,17 @@
 #include "lockstep/dist/os/socket.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/socket.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
-#include <system_error>
-
-#include "lockstep/dist/os/poller.h"
 
 namespace lockstep::dist::detail {
 namespace {
@@ -25,14 +22,59 @@ constexpr int kSendFlags = MSG_NOSIGNAL;
 constexpr int kSendFlags = 0;
 #endif
 
-void set_socket_option(const Fd& socket, int level, int name, int value) {
-  setsockopt(socket.get(), level, name, &value, sizeof value);
+// An address as the system takes it.
+struct RawAddress : sockaddr_storage {
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(this); }
+};
+
+socklen_t length_of(const sockaddr* raw) {
+  return raw->sa_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
 }
 
-Fd configured_socket(int descriptor) {
-  Fd socket(descriptor);
+// Without a host unless it is IPv4 or IPv6.
+Address address_of(const sockaddr* raw) {
+  if (raw == nullptr || (raw->sa_family != AF_INET && raw->sa_family != AF_INET6)) return {};
+  char host[128] = "", port[8] = "0";
+  getnameinfo(raw, length_of(raw), host, sizeof host, port, sizeof port,
+              NI_NUMERICHOST | NI_NUMERICSERV);
+  return {host, std::stoi(port)};
+}
+
+std::vector<RawAddress> look_up(const std::string& name, int port, int flags) {
+  addrinfo hints{}, *found = nullptr;
+  hints.ai_flags = flags | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  if (getaddrinfo(name.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) return {};
+  std::vector<RawAddress> addresses;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    std::memcpy(addresses.emplace_back().get(), entry->ai_addr, entry->ai_addrlen);
+  }
+  freeaddrinfo(found);
+  return addresses;
+}
+
+// Of no family, so that no socket can be made for it, unless the host is numeric.
+RawAddress raw_form_of(const Address& address) {
+  const std::vector<RawAddress> found = look_up(address.host, address.port, AI_NUMERICHOST);
+  return found.empty() ? RawAddress{} : found[0];
+}
+
+// `ask` is getsockname or getpeername.
+Address end_of(int socket, decltype(&getpeername) ask) {
+  RawAddress raw{};
+  socklen_t size = sizeof raw;
+  ask(socket, raw.get(), &size);
+  return address_of(raw.get());
+}
+
+void set_socket_option(const Handle& socket, int level, int name, auto value) {
+  setsockopt(socket.number(), level, name, &value, sizeof value);
+}
+
+Handle configured_socket(int number) {
+  Handle socket(number);
   if (!socket) return socket;
-  make_private_and_nonblocking(socket);
+  socket.make_private_and_nonblocking();
   set_socket_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
 #ifdef SO_NOSIGPIPE
   set_socket_option(socket, SOL_SOCKET, SO_NOSIGPIPE, 1);
@@ -40,100 +82,36 @@ Fd configured_socket(int descriptor) {
   return socket;
 }
 
-Fd socket_for(const Address& address) {
-  return configured_socket(socket(address.raw()->sa_family, SOCK_STREAM, 0));
-}
-
-Fd listening_socket(Fd socket) {
-  return socket && listen(socket.get(), SOMAXCONN) == 0 ? std::move(socket) : Fd();
-}
-
-Address first_bindable(const char* preferred, const char* other, int port) {
-  return *Address::parse(bound_socket(*Address::parse(preferred, 0)) ? preferred : other, port);
-}
-
-std::optional<size_t> bytes_moved(ssize_t result) {
-  if (result >= 0) return static_cast<size_t>(result);
-  if (errno == EAGAIN || errno == EWOULDBLOCK || errno == EINTR) return 0;
-  return std::nullopt;
-}
-
 }  // namespace
 
-Fd::~Fd() {
-  if (fd_ < 0) return;
-  const int cause = errno;  // Of whatever failure is closing this.
-  close(fd_);
-  errno = cause;
-}
+#ifdef __linux__
+const bool kBoundPortsCanBeShared = true;
+#else
+const bool kBoundPortsCanBeShared = false;
+#endif
 
-std::string system_error_text() { return std::generic_category().message(errno); }
-
-std::vector<Address> Address::look_up(const std::string& host, int port, int flags) {
-  addrinfo hints{};
-  hints.ai_flags = flags | AI_NUMERICSERV;
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
+std::vector<Address> Address::resolve(const std::string& name, int port) {
   std::vector<Address> addresses;
-  if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) return {};
-  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    std::memcpy(&addresses.emplace_back().storage_, entry->ai_addr, entry->ai_addrlen);
-  }
-  freeaddrinfo(found);
+  for (RawAddress& raw : look_up(name, port, 0)) addresses.push_back(address_of(raw.get()));
   return addresses;
 }
 
-std::optional<Address> Address::parse(const std::string& host, int port) {
-  const auto found = look_up(host, port, AI_NUMERICHOST);
-  return found.empty() ? std::nullopt : std::optional(found[0]);
+bool Address::is_numeric(const std::string& name) { return raw_form_of({name}).ss_family != 0; }
+Address Address::local_end_of(const Handle& socket) { return end_of(socket.number(), getsockname); }
+Address Address::remote_end_of(const Handle& socket) {
+  return end_of(socket.number(), getpeername);
 }
-
-std::vector<Address> Address::resolve(const std::string& host, int port) {
-  return look_up(host, port, 0);
+Address Address::loopback(int port) {
+  return {bound_socket({"127.0.0.1"}) ? "127.0.0.1" : "::1", port};
 }
-
-Address Address::local_end_of(int socket) {
-  Address address;
-  socklen_t size = sizeof address.storage_;
-  getsockname(socket, reinterpret_cast<sockaddr*>(&address.storage_), &size);
-  return address;
-}
-
-Address Address::remote_end_of(int socket) {
-  Address address;
-  socklen_t size = sizeof address.storage_;
-  getpeername(socket, reinterpret_cast<sockaddr*>(&address.storage_), &size);
-  return address;
-}
-
-Address Address::loopback(int port) { return first_bindable("127.0.0.1", "::1", port); }
-Address Address::any(int port) { return first_bindable("::", "0.0.0.0", port); }
-
-socklen_t Address::raw_size() const {
-  return storage_.ss_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
-}
-
-std::string Address::host() const {
-  char text[128] = "";
-  getnameinfo(raw(), raw_size(), text, sizeof text, nullptr, 0, NI_NUMERICHOST);
-  return text;
-}
-
-int Address::port() const {
-  char text[8] = "0";
-  if (storage_.ss_family != AF_INET && storage_.ss_family != AF_INET6) return 0;
-  getnameinfo(raw(), raw_size(), nullptr, 0, text, sizeof text, NI_NUMERICSERV);
-  return std::stoi(text);
-}
+Address Address::any(int port) { return {bound_socket({"::"}) ? "::" : "0.0.0.0", port}; }
 
 bool Address::is_loopback() const {
-  const std::string text = host();
-  return text.starts_with("127.") || text.starts_with("::ffff:127.") || text == "::1";
+  return host.starts_with("127.") || host.starts_with("::ffff:127.") || host == "::1";
 }
 
 std::string Address::to_string() const {
-  return storage_.ss_family == AF_INET6 ? fmt::format("[{}]:{}", host(), port())
-                                        : fmt::format("{}:{}", host(), port());
+  return fmt::format("{}:{}", host.find(':') != host.npos ? "[" + host + "]" : host, port);
 }
 
 std::vector<std::string> interface_hosts() {
@@ -141,72 +119,72 @@ std::vector<std::string> interface_hosts() {
   ifaddrs* interfaces = nullptr;
   if (getifaddrs(&interfaces) != 0) return hosts;
   for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
-      continue;
-    const int family = entry->ifa_addr->sa_family;
-    if (family != AF_INET && family != AF_INET6) continue;
-    char text[128] = "";
-    getnameinfo(entry->ifa_addr, family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
-                text, sizeof text, nullptr, 0, NI_NUMERICHOST);
-    if (!std::string_view(text).starts_with("fe80")) hosts.emplace_back(text);
+    if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
+    const std::string host = address_of(entry->ifa_addr).host;
+    if (!host.empty() && !host.starts_with("fe80")) hosts.push_back(host);
   }
   freeifaddrs(interfaces);
   return hosts;
 }
 
-Fd bound_socket(const Address& address) {
-  Fd socket = socket_for(address);
-  if (!socket) return socket;
-  set_socket_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-  if (address.raw()->sa_family == AF_INET6) set_socket_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  return bind(socket.get(), address.raw(), address.raw_size()) == 0 ? std::move(socket) : Fd();
+Handle bound_socket(const Address& address) {
+  RawAddress raw = raw_form_of(address);
+  Handle bound = configured_socket(socket(raw.ss_family, SOCK_STREAM, 0));
+  if (!bound) return bound;
+  set_socket_option(bound, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (raw.ss_family == AF_INET6) set_socket_option(bound, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  return bind(bound.number(), raw.get(), length_of(raw.get())) == 0 ? std::move(bound) : Handle();
 }
 
-Fd listen_on(const Address& address) { return listening_socket(bound_socket(address)); }
-
-Fd listen_on_inherited(int socket) { return listening_socket(configured_socket(dup(socket))); }
-
-Fd accept_from(const Fd& listener) {
-  return configured_socket(accept(listener.get(), nullptr, nullptr));
+Handle listen_on(Handle bound) {
+  return bound && listen(bound.number(), SOMAXCONN) == 0 ? std::move(bound) : Handle();
 }
 
-Fd connect_to(const Address& address, const std::function<bool()>& keep_waiting) {
-  Fd socket = socket_for(address);
-  if (!socket) return socket;
-  if (connect(socket.get(), address.raw(), address.raw_size()) != 0) {
-    if (errno != EINPROGRESS && errno != EINTR) return Fd();
-    while (!wait_for(socket, POLLOUT)) {
+Handle inherited_socket(int number, int port) {
+  return end_of(number, getsockname).port == port ? configured_socket(dup(number)) : Handle();
+}
+
+Handle accept_from(const Handle& listener) {
+  return configured_socket(accept(listener.number(), nullptr, nullptr));
+}
+
+Handle connect_to(const Address& address, const KeepWaiting& keep_waiting) {
+  RawAddress raw = raw_form_of(address);
+  Handle made = configured_socket(socket(raw.ss_family, SOCK_STREAM, 0));
+  if (!made) return made;
+  if (connect(made.number(), raw.get(), length_of(raw.get())) != 0) {
+    if (errno != EINPROGRESS && errno != EINTR) return Handle();
+    while (!wait_for(made, Ready::to_write)) {
       if (keep_waiting()) continue;
       errno = ETIMEDOUT;
-      return Fd();
+      return Handle();
     }
     int error = 0;
     socklen_t size = sizeof error;
-    getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+    getsockopt(made.number(), SOL_SOCKET, SO_ERROR, &error, &size);
     errno = error;
-    if (error != 0) return Fd();
+    if (error != 0) return Handle();
   }
   // With nobody listening, TCP may happen to pick the target's port and connect to itself. A reset
   // frees the port at once.
-  if (Address::local_end_of(socket.get()).to_string() != address.to_string()) return socket;
-  const linger reset{1, 0};
-  setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+  if (Address::local_end_of(made).to_string() != address_of(raw.get()).to_string()) return made;
+  set_socket_option(made, SOL_SOCKET, SO_LINGER, linger{1, 0});
   errno = ECONNREFUSED;
-  return Fd();
+  return Handle();
 }
 
-std::optional<size_t> send_some(const Fd& socket, std::span<const std::byte> head,
+std::optional<size_t> send_some(const Handle& socket, std::span<const std::byte> head,
                                 std::span<const std::byte> body) {
   iovec parts[] = {{const_cast<std::byte*>(head.data()), head.size()},
                    {const_cast<std::byte*>(body.data()), body.size()}};
   msghdr message{};
   message.msg_iov = parts;
   message.msg_iovlen = 2;
-  return bytes_moved(sendmsg(socket.get(), &message, kSendFlags));
+  return bytes_moved(sendmsg(socket.number(), &message, kSendFlags));
 }
 
-std::optional<size_t> receive_some(const Fd& socket, std::span<std::byte> into) {
-  const ssize_t result = recv(socket.get(), into.data(), into.size(), 0);
+std::optional<size_t> receive_some(const Handle& socket, std::span<std::byte> into) {
+  const ssize_t result = recv(socket.number(), into.data(), into.size(), 0);
   return result == 0 ? std::nullopt : bytes_moved(result);
 }
 

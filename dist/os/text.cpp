@@ -1,12 +1,9 @@
 #include "lockstep/dist/os/text.h"
 
-#include <sys/random.h>
-#include <unistd.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdlib>
-
-#include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist::detail {
 
@@ -64,16 +61,18 @@ std::string printable(std::string_view text, size_t limit) {
   return text.size() > limit ? safe + "..." : safe;
 }
 
+std::vector<std::string> split_at_commas(const std::string& text) {
+  std::vector<std::string> items;
+  for (size_t start = 0, end = 0; !text.empty() && end != std::string::npos; start = end + 1) {
+    end = text.find(',', start);
+    items.push_back(text.substr(start, end - start));
+  }
+  return items;
+}
+
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
-}
-
-std::string random_secret() {
-  uint64_t words[2];
-  LOCKSTEP_REQUIRE(getentropy(words, sizeof words) == 0,
-                   "the system gave no random numbers for the job's token");
-  return fmt::format("{:016x}{:016x}", words[0], words[1]);
 }
 
 bool same_secret(std::string_view a, std::string_view b) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <charconv>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,6 +19,8 @@ std::string rank_table(const std::vector<std::vector<std::string>>& rows);
 // Text from another process, cut to a length and safe to print on a terminal.
 std::string printable(std::string_view text, size_t limit = 200);
 
+std::vector<std::string> split_at_commas(const std::string& text);
+
 // Empty if the variable is unset.
 std::string environment(const char* name);
 
@@ -29,8 +32,6 @@ inline std::optional<int64_t> parse_integer(std::string_view text) {
   return value;
 }
 
-// 128 bits from the system's generator, in hexadecimal.
-std::string random_secret();
 // Takes the same time wherever the texts differ.
 bool same_secret(std::string_view a, std::string_view b);
 

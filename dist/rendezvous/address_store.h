@@ -1,22 +1,23 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
-#include "lockstep/dist/rendezvous/deadline.h"
-#include "lockstep/dist/rendezvous/init_method.h"
+#include "lockstep/dist/os/clock.h"
+#include "lockstep/dist/rendezvous/variables.h"
 
 namespace lockstep::dist::detail {
 
-constexpr size_t kLongestPosting = 4096;
+constexpr size_t kMostPublishedBytes = 4096;
 
-// A place where rank 0 posts where it listens. What is found there may be left from an earlier
+// A place where rank 0 publishes where it listens. What is found there may be left from an earlier
 // job, so ranks read it again until a handshake confirms it.
-class Noticeboard {
+class AddressStore {
  public:
-  virtual ~Noticeboard() = default;
+  virtual ~AddressStore() = default;
   // "the file /tmp/job"
   virtual std::string name() const = 0;
-  virtual void post(const std::string& posting) = 0;
+  virtual void publish(const std::string& published) = 0;
   // Empty if there is none yet.
   virtual std::string read() = 0;
 
@@ -26,8 +27,8 @@ class Noticeboard {
   virtual bool outside_access_requested() { return false; }
 };
 
-// Rank 0's board removes its posting when it is destroyed.
-std::unique_ptr<Noticeboard> make_file_board(const std::string& path);
-std::unique_ptr<Noticeboard> make_torch_store_board(const Venue& venue, Patience& patience);
+// Rank 0's file store removes the file when it is destroyed.
+std::unique_ptr<AddressStore> make_file_store(const std::string& path);
+std::unique_ptr<AddressStore> make_torch_store(const InitMethod& method, Deadline& deadline);
 
 }  // namespace lockstep::dist::detail

@@ -1,51 +1,21 @@
 #include "lockstep/dist/rendezvous/decisions.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <map>
 
-#include "lockstep/dist/os/socket.h"
+#include "lockstep/dist/os/process.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/kernels/detail/backend.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
 
 namespace lockstep::dist::detail {
-namespace {
-
-// The rest of the line that follows `label`. Empty where the system has no such file.
-std::string system_fact(const char* path, std::string_view label) {
-  char buffer[8192];
-  const Fd file(open(path, O_RDONLY | O_CLOEXEC));
-  const ssize_t size = file ? read(file.get(), buffer, sizeof buffer) : 0;
-  const std::string_view text(buffer, std::max<ssize_t>(size, 0));
-  const size_t start = text.find(label);
-  if (start == std::string_view::npos) return "";
-  return std::string(text.substr(start, text.find('\n', start) - start).substr(label.size()));
-}
-
-std::string own_host_name() {
-  char name[256] = "";
-  gethostname(name, sizeof name - 1);
-  return name;
-}
-
-}  // namespace
-
-std::string machine_identity() {
-  char network[64] = "";
-  if (readlink("/proc/self/ns/net", network, sizeof network - 1) < 0) network[0] = '\0';
-  return fmt::format("{} {} {}", own_host_name(),
-                     system_fact("/proc/sys/kernel/random/boot_id", ""), network);
-}
 
 Peer describe_self(const Settings& settings) {
-  return {.host = own_host_name(),
+  return {.host = host_name(),
           .machine = machine_identity(),
-          .pid = getpid(),
-          .affinity = system_fact("/proc/self/status", "Cpus_allowed_list:").substr(0, 200),
+          .pid = process_id(),
+          .affinity = core_affinity(),
           .cpu_variant = cpu_variant(),
           .choices = fmt::format("back end {}, algorithm {}", to_string(settings.backend),
                                  to_string(settings.algorithm))};

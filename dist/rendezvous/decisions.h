@@ -6,8 +6,6 @@
 // What each rank concludes from the roster. All see the same roster, so all conclude the same.
 namespace lockstep::dist::detail {
 
-// Names this process's machine. A container with a network of its own counts as another machine.
-std::string machine_identity();
 // This rank's entry, but for its address.
 Peer describe_self(const Settings& settings);
 

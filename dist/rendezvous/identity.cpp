@@ -1,9 +1,7 @@
 // Which rank of how many this process is, as each launcher says it.
-#include "lockstep/dist/rendezvous/identity.h"
-
 #include "lockstep/dist/os/exit_report.h"
 #include "lockstep/dist/os/text.h"
-#include "lockstep/dist/rendezvous/setting_value.h"
+#include "lockstep/dist/rendezvous/variables.h"
 #include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist::detail {
@@ -11,15 +9,15 @@ namespace {
 
 struct Claim {
   std::string launcher;
-  std::optional<Sourced> rank, world_size, local_rank, local_world_size;
+  std::optional<SettingValue> rank, world_size, local_rank, local_world_size;
 
   bool is_whole() const { return rank && world_size; }
 };
 
 Claim claim_from(const char* launcher, const char* rank, const char* size, const char* local_rank,
                  const char* local_size) {
-  return {launcher, Sourced::variable(rank), Sourced::variable(size), Sourced::variable(local_rank),
-          Sourced::variable(local_size)};
+  return {launcher, SettingValue::variable(rank), SettingValue::variable(size),
+          SettingValue::variable(local_rank), SettingValue::variable(local_size)};
 }
 
 // An sbatch script has SLURM_PROCID and SLURM_NTASKS too, but only srun starts a step.
@@ -44,7 +42,7 @@ Claim cluster_claim() {
   return slurm.is_whole() ? slurm : Claim();
 }
 
-void require_agreement(const std::optional<Sourced>& stray, const Sourced& trusted) {
+void require_agreement(const std::optional<SettingValue>& stray, const SettingValue& trusted) {
   if (!stray || stray->text == trusted.text) return;
   fail<InputError>("{} contradicts {}. Unset {}, or set both RANK and WORLD_SIZE",
                    stray->to_string(), trusted.to_string(), stray->source);
@@ -54,8 +52,7 @@ void require_agreement(const std::optional<Sourced>& stray, const Sourced& trust
 const char* source_of_rank_variables() {
   const std::string has_store = environment("TORCHELASTIC_USE_AGENT_STORE");
   if (has_store.empty()) return "environment";
-  return has_store == "True" || environment(launcher::kChannelVariable).empty() ? "torchrun"
-                                                                                : "lockstep";
+  return has_store == "True" || environment(kChannelVariable).empty() ? "torchrun" : "lockstep";
 }
 
 Claim launcher_claim() {
@@ -70,9 +67,10 @@ Claim launcher_claim() {
 }
 
 void apply_options(const Options& options, Claim& claim) {
-  const auto take = [&](std::optional<int> option, const char* name, std::optional<Sourced>& slot) {
+  const auto take = [&](std::optional<int> option, const char* name,
+                        std::optional<SettingValue>& slot) {
     if (!option || (slot && slot->text == std::to_string(*option))) return;
-    slot = Sourced{std::to_string(*option), name};
+    slot = SettingValue{std::to_string(*option), name};
     // What the launcher says of this machine is about another numbering.
     claim.launcher = "program";
     claim.local_rank = claim.local_world_size = std::nullopt;
@@ -81,7 +79,7 @@ void apply_options(const Options& options, Claim& claim) {
   take(options.world_size, "options.world_size", claim.world_size);
 }
 
-void require_below(const Sourced& low, const Sourced& high, bool may_equal) {
+void require_below(const SettingValue& low, const SettingValue& high, bool may_equal) {
   if (low.integer(0, kMostRanks) < high.integer(1, kMostRanks) + may_equal) return;
   fail<InputError>("{} contradicts {}: {}", low.to_string(), high.to_string(),
                    may_equal ? "one machine cannot have more ranks than the job"
@@ -99,8 +97,8 @@ void read_identity(const Options& options, Settings& settings) {
     if (!program_decides) throw;
   }
   apply_options(options, claim);
-  if (!claim.rank && !claim.world_size) claim.world_size = Sourced{"1", "default"};
-  if (!claim.rank && claim.world_size->text == "1") claim.rank = Sourced{"0", "default"};
+  if (!claim.rank && !claim.world_size) claim.world_size = SettingValue{"1", "default"};
+  if (!claim.rank && claim.world_size->text == "1") claim.rank = SettingValue{"0", "default"};
   if (!claim.is_whole()) {
     fail<InputError>("{} is set, but {} is not. Set both, or neither to run alone",
                      (claim.rank ? claim.rank : claim.world_size)->to_string(),
@@ -120,7 +118,7 @@ void read_identity(const Options& options, Settings& settings) {
     require_below(*claim.local_rank, claim.local_world_size.value_or(*claim.world_size), false);
   }
 
-  const auto list = [&](const char* name, const std::optional<Sourced>& value) {
+  const auto list = [&](const char* name, const std::optional<SettingValue>& value) {
     if (value) settings.entries.push_back({name, value->text, value->source});
   };
   list("rank", claim.rank);

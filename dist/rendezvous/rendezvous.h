@@ -8,46 +8,49 @@
 namespace lockstep::dist::detail {
 
 // What rendezvous leaves for the monitor and the links.
-struct Meeting {
+struct Connections {
   Join credentials;
   std::string session;
   std::vector<Peer> peers;
   // By rank, on rank 0. Any other rank has just the one to rank 0.
   std::vector<Channel> channels;
-  Gate gate;
+  Acceptor acceptor;
 };
 
-Meeting meet(const Settings& settings);
+// MPI's store is made only if that is how the ranks meet.
+using MakeStore = std::unique_ptr<AddressStore> (*)(const Settings&);
+Connections meet(const Settings& settings, MakeStore make_mpi_store);
 
 // ---- Shared by its two sides
 
-// What rank 0 puts on a noticeboard.
-struct Posting {
+// What rank 0 puts in an AddressStore.
+struct PublishedAddress {
   std::string nonce, machine;
-  std::string loopback;  // For ranks on its machine.
-  int32_t loopback_port = 0;
+  Address loopback;                // For ranks on its machine.
   std::vector<std::string> hosts;  // For the others; empty while it listens on loopback only.
   int32_t port = 0;
-  auto fields() { return std::tie(nonce, machine, loopback, loopback_port, hosts, port); }
+  auto fields() { return std::tie(nonce, machine, loopback, hosts, port); }
 };
 
 struct Rendezvous {
+  Rendezvous(const Settings& settings, MakeStore make_mpi_store);
+
   const Settings& settings;
-  Venue venue;
-  Patience patience;
-  std::unique_ptr<Noticeboard> board;  // Null if the venue is an address.
+  const InitMethod method = choose_init_method(settings);
+  Deadline deadline{settings.rendezvous_timeout};
+  std::unique_ptr<AddressStore> store;  // Null if the method names an address.
   Peer self;
-  Meeting meeting;
+  Connections connections;
 
   bool is_known_to_be_local() const { return settings.local_world_size == settings.world_size; }
-  // The venue's address, if no resolver is needed to know it.
+  // The method's address, if no resolver is needed to know it.
   std::optional<Address> fixed_address() const;
   // Opens the port that takes dials, and notes it in `self`. `route` is this rank's end of its
   // connection to rank 0, or on rank 0 where it listens.
   void listen_for_dials(const Address& route, bool spans_machines);
 };
 
-void host_rendezvous(Rendezvous& rendezvous);
-void join_rendezvous(Rendezvous& rendezvous);
+Connections serve_rendezvous(const Settings& settings, MakeStore make_mpi_store);
+Connections join_rendezvous(const Settings& settings, MakeStore make_mpi_store);
 
 }  // namespace lockstep::dist::detail

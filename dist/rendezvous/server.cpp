@@ -1,8 +1,8 @@
 // Rank 0's side of rendezvous.
 #include <algorithm>
-#include <cerrno>
 
 #include "lockstep/dist/os/exit_report.h"
+#include "lockstep/dist/os/process.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/rendezvous/rendezvous.h"
 #include "lockstep/kernels/detail/check.h"
@@ -11,64 +11,65 @@
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr size_t kMostPostedHosts = 32;
+constexpr size_t kMostPublishedHosts = 32;
 
 // Our launcher reserves the port by handing rank 0 a socket that is bound to it.
-Fd inherited_listener(int port) {
-  const auto descriptor = parse_integer(environment("LOCKSTEP_LISTEN_FD"));
-  if (!descriptor || *descriptor < 0 || *descriptor > INT32_MAX) return Fd();
-  const auto socket = static_cast<int>(*descriptor);
-  return Address::local_end_of(socket).port() == port ? listen_on_inherited(socket) : Fd();
+Handle inherited_listener(int port) {
+  const int64_t number = parse_integer(environment("LOCKSTEP_LISTEN_FD")).value_or(-1);
+  if (number < 0 || number > INT32_MAX) return Handle();
+  return listen_on(inherited_socket(static_cast<int>(number), port));
 }
 
-class Host {
+class RendezvousServer : Rendezvous {
  public:
-  explicit Host(Rendezvous& rendezvous)
-      : rendezvous_(rendezvous),
-        meeting_(rendezvous.meeting),
-        machines_(rendezvous.settings.world_size, rendezvous.self.machine) {
-    meeting_.channels.resize(machines_.size());
-  }
+  using Rendezvous::Rendezvous;
 
-  void run() {
-    rendezvous_.board ? open_and_post() : open_at_address();
+  Connections run() {
+    connections.channels.resize(machines_.size());
+    store ? open_and_publish() : open_at_address();
     try {
       admit_ranks();
       exchange_rosters();
     } catch (const Error& error) {
-      for (Channel& channel : meeting_.channels) channel.send(Failure{error.what()});
+      for (Channel& channel : connections.channels) channel.send(Failure{error.what()});
       throw;
     }
+    return std::move(connections);
   }
 
  private:
-  Address keep_listener(Fd listener, const Address& asked) {
-    const std::string cause = system_error_text();
-    if (!listener && errno == EADDRINUSE) {
+  Address keep_listener(Handle listener, const Address& asked) {
+    const std::error_code cause = os::last_error();
+    if (!listener && cause == std::errc::address_in_use) {
       fail(
           "rank 0 cannot listen on {}: port {} is already in use, perhaps by another job or "
           "another rank 0. Choose another MASTER_PORT, or let `lockstep run` find a free one",
-          asked.to_string(), asked.port());
+          asked.to_string(), asked.port);
     }
-    LOCKSTEP_REQUIRE(listener, "rank 0 cannot listen on {}: {}", asked.to_string(), cause);
-    address_ = Address::local_end_of(listener.get());
-    meeting_.gate.add(std::move(listener));
+    LOCKSTEP_REQUIRE(listener, "rank 0 cannot listen on {}: {}", asked.to_string(),
+                     cause.message());
+    address_ = Address::local_end_of(listener);
+    connections.acceptor.add(std::move(listener));
     return address_;
+  }
+
+  Address open_port(const Address& asked) {
+    return keep_listener(listen_on(bound_socket(asked)), asked);
   }
 
   // A host name may mean another address here than it does elsewhere, and an address that is not
   // ours may be forwarded to us: both call for listening on every interface.
   void open_at_address() {
-    const int port = rendezvous_.venue.port;
-    std::optional<Address> address = rendezvous_.fixed_address();
-    Fd listener = inherited_listener(port);
-    if (!listener && address) listener = listen_on(*address);
-    if (!listener && (!address || errno == EADDRNOTAVAIL)) {
+    const int port = method.port;
+    std::optional<Address> address = fixed_address();
+    Handle listener = inherited_listener(port);
+    if (!listener && address) listener = listen_on(bound_socket(*address));
+    if (!listener && (!address || os::last_error() == std::errc::address_not_available)) {
       address = Address::any(port);
-      listener = listen_on(*address);
+      listener = listen_on(bound_socket(*address));
     }
     keep_listener(std::move(listener), address.value_or(Address()));
-    if (!address_.is_loopback() && rendezvous_.settings.token.empty()) {
+    if (!address_.is_loopback() && settings.token.empty()) {
       log_notice(
           fmt::format("rank 0 listens on {} without a token, so whoever can reach that port could "
                       "join the job. "
@@ -77,79 +78,75 @@ class Host {
     }
   }
 
-  void open_and_post() {
-    const Address asked = Address::loopback(0), local = keep_listener(listen_on(asked), asked);
-    meeting_.credentials.nonce = random_secret();
-    posting_ = {meeting_.credentials.nonce, rendezvous_.self.machine, local.host(), local.port()};
-    if (!rendezvous_.is_known_to_be_local() && !rendezvous_.board->takes_requests()) {
+  void open_and_publish() {
+    const Address local = open_port(Address::loopback(0));
+    connections.credentials.nonce = random_secret();
+    published_ = {connections.credentials.nonce, self.machine, local};
+    if (!is_known_to_be_local() && !store->takes_requests()) {
       open_to_other_machines();
     }
-    rendezvous_.board->post(encode(posting_));
+    store->publish(encode(published_));
   }
 
   void open_to_other_machines() {
-    const Address asked = Address::any(0);
-    posting_.port = keep_listener(listen_on(asked), asked).port();
-    posting_.hosts = interface_hosts();
-    posting_.hosts.resize(std::min(posting_.hosts.size(), kMostPostedHosts));
+    published_.port = open_port(Address::any(0)).port;
+    published_.hosts = interface_hosts();
+    published_.hosts.resize(std::min(published_.hosts.size(), kMostPublishedHosts));
   }
 
   std::vector<int> missing_ranks() const {
     std::vector<int> missing;
     for (int rank = 1; rank < std::ssize(machines_); ++rank) {
-      if (!meeting_.channels[rank].is_open()) missing.push_back(rank);
+      if (!connections.channels[rank].is_open()) missing.push_back(rank);
     }
     return missing;
   }
 
   std::string place() const {
-    return rendezvous_.board ? "through " + rendezvous_.board->name()
-                             : "at " + address_.to_string();
+    return store ? "through " + store->name() : "at " + address_.to_string();
   }
 
   void admit_ranks() {
-    Patience& patience = rendezvous_.patience;
     for (auto missing = missing_ranks(); !missing.empty(); missing = missing_ranks()) {
-      if (patience.has_run_out()) {
+      if (deadline.has_run_out()) {
         fail(
             "{} did not arrive {} within {:g} s, so only {} of {} ranks met. Check that every rank "
             "was started, with the same address, port and token. LOCKSTEP_RENDEZVOUS_TIMEOUT sets "
             "this limit",
-            name_ranks(missing), place(), patience.limit(), machines_.size() - missing.size(),
+            name_ranks(missing), place(), deadline.limit(), machines_.size() - missing.size(),
             machines_.size());
       }
-      if (patience.is_notice_due()) {
+      if (deadline.is_notice_due()) {
         log_notice(
             fmt::format("rank 0 is waiting for {} to arrive {}", name_ranks(missing), place()));
       }
-      if (rendezvous_.board && posting_.port == 0 &&
-          rendezvous_.board->outside_access_requested()) {
+      if (store && published_.port == 0 && store->outside_access_requested()) {
         open_to_other_machines();
-        rendezvous_.board->post(encode(posting_));
+        store->publish(encode(published_));
       }
-      serve_gate();
+      serve_joins();
     }
   }
 
-  void serve_gate() {
+  void serve_joins() {
     poller_.clear();
-    meeting_.gate.watch_with(poller_);
-    for (const Channel& channel : meeting_.channels) channel.watch_with(poller_);
+    connections.acceptor.watch_with(poller_);
+    for (const Channel& channel : connections.channels) channel.watch_with(poller_);
     poller_.wait();
     // Reading shows who has hung up. Such a rank counts as missing again, and may come back.
-    for (Channel& channel : meeting_.channels) {
+    for (Channel& channel : connections.channels) {
       if (poller_.ready(channel.socket())) channel.receive();
     }
-    for (Gate::Visitor& visitor : meeting_.gate.admit(poller_)) {
-      const auto join = screen_join(visitor, meeting_.credentials);
+    for (Incoming& incoming : connections.acceptor.admit(poller_)) {
+      const auto join = screen_join(incoming, connections.credentials);
       if (!join) continue;
-      Channel& seat = meeting_.channels[join->rank];
+      Channel& seat = connections.channels[join->rank];
       seat.receive();
       if (seat.is_open()) {
-        refuse_taken_rank(visitor, join->rank);
+        refuse_taken_rank(incoming, join->rank);
         continue;
       }
-      seat = std::move(visitor.channel);
+      seat = std::move(incoming.channel);
       seat.raise_limit();
       seat.send(Accept{});
       machines_[join->rank] = join->machine;
@@ -159,39 +156,39 @@ class Host {
   void exchange_rosters() {
     const bool spans_machines =
         std::count(machines_.begin(), machines_.end(), machines_[0]) < std::ssize(machines_);
-    meeting_.session = random_secret();
-    for (Channel& channel : meeting_.channels)
-      channel.send(Welcome{meeting_.session, spans_machines});
-    rendezvous_.listen_for_dials(address_, spans_machines);
+    connections.session = random_secret();
+    for (Channel& channel : connections.channels)
+      channel.send(Welcome{connections.session, spans_machines});
+    listen_for_dials(address_, spans_machines);
 
-    meeting_.peers = {rendezvous_.self};
+    connections.peers = {self};
     for (int rank = 1; rank < std::ssize(machines_); ++rank)
-      meeting_.peers.push_back(hear_from(rank));
-    const Roster roster{meeting_.peers};
-    for (Channel& channel : meeting_.channels) channel.send(roster);
+      connections.peers.push_back(hear_from(rank));
+    const Roster roster{connections.peers};
+    for (Channel& channel : connections.channels) channel.send(roster);
   }
 
   // The rank has nothing slow to do at this point, so the ordinary timeout applies.
   Peer hear_from(int rank) {
-    Patience patience(rendezvous_.settings.timeout);
-    Channel& channel = meeting_.channels[rank];
-    const auto packet = channel.await([&] { return !patience.has_run_out(); });
+    Channel& channel = connections.channels[rank];
+    const auto packet = channel.await(for_at_most(settings.timeout));
     if (auto peer = packet ? packet->as<Peer>() : std::nullopt) return std::move(*peer);
-    launcher::note_peer_failure();
+    note_peer_failure();
     fail("rank {} arrived, but {} before the ranks had met. Its own output may say why", rank,
          channel.is_open() ? "gave no sign of life" : "died");
   }
 
-  Rendezvous& rendezvous_;
-  Meeting& meeting_;
-  std::vector<std::string> machines_;  // By rank.
+  std::vector<std::string> machines_ = std::vector(settings.world_size,
+                                                   self.machine);  // By rank.
   Address address_;
-  Posting posting_;
+  PublishedAddress published_;
   Poller poller_;
 };
 
 }  // namespace
 
-void host_rendezvous(Rendezvous& rendezvous) { Host(rendezvous).run(); }
+Connections serve_rendezvous(const Settings& settings, MakeStore make_mpi_store) {
+  return RendezvousServer(settings, make_mpi_store).run();
+}
 
 }  // namespace lockstep::dist::detail

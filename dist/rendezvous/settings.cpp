@@ -1,18 +1,18 @@
 #include "lockstep/dist/settings.h"
 
 #include <algorithm>
+#include <locale>
 #include <span>
+#include <sstream>
 
 #include "lockstep/dist/os/text.h"
-#include "lockstep/dist/rendezvous/identity.h"
-#include "lockstep/dist/rendezvous/init_method.h"
-#include "lockstep/dist/rendezvous/setting_value.h"
+#include "lockstep/dist/rendezvous/variables.h"
 #include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist {
 namespace {
 
-using detail::Sourced;
+using detail::SettingValue;
 
 constexpr const char* kBackendNames[] = {"auto", "tcp", "shm", "nccl", "mpi"};
 constexpr const char* kAlgorithmNames[] = {"auto", "ring", "halving-doubling", "direct"};
@@ -24,16 +24,17 @@ constexpr double kShortestTimeout = 0.5;  // Five heartbeats.
 constexpr size_t kLongestToken = 1024;
 
 // The program's option, else the variable, else the default. It is listed in the entries.
-Sourced pick_setting(Settings& settings, const std::string& name, const std::string& option,
-                     const char* variable, const std::string& fallback) {
-  const Sourced picked = !option.empty()
-                             ? Sourced{option, "options." + name}
-                             : Sourced::variable(variable).value_or(Sourced{fallback, "default"});
+SettingValue pick_setting(Settings& settings, const std::string& name, const std::string& option,
+                          const char* variable, const std::string& fallback) {
+  const SettingValue picked =
+      !option.empty()
+          ? SettingValue{option, "options." + name}
+          : SettingValue::variable(variable).value_or(SettingValue{fallback, "default"});
   settings.entries.push_back({name, picked.text.empty() ? "none" : picked.text, picked.source});
   return picked;
 }
 
-int index_among(const Sourced& picked, std::span<const char* const> names) {
+int index_among(const SettingValue& picked, std::span<const char* const> names) {
   const auto found = std::find(names.begin(), names.end(), picked.text);
   if (found != names.end()) return static_cast<int>(found - names.begin());
   std::string choices = "one of";
@@ -46,11 +47,10 @@ std::string option_text(const std::optional<Number>& option) {
   return option ? fmt::format("{}", *option) : "";
 }
 
-std::vector<int> parse_device_list(const Sourced& picked) {
+std::vector<int> parse_device_list(const SettingValue& picked) {
   std::vector<int> devices;
-  for (size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
-    end = picked.text.find(',', start);
-    const auto index = detail::parse_integer(picked.text.substr(start, end - start));
+  for (const std::string& item : detail::split_at_commas(picked.text)) {
+    const auto index = detail::parse_integer(item);
     if (!index || *index < 0 || *index > 1023) picked.refuse("GPU numbers, such as 1,2");
     devices.push_back(static_cast<int>(*index));
   }
@@ -64,16 +64,18 @@ void read_hardware(const Options& options, Settings& settings) {
 
   std::string listed;
   for (int index : options.devices) listed += fmt::format("{}{}", listed.empty() ? "" : ",", index);
-  const Sourced devices = pick_setting(settings, "devices", listed, "LOCKSTEP_DEVICES", "auto");
+  const SettingValue devices =
+      pick_setting(settings, "devices", listed, "LOCKSTEP_DEVICES", "auto");
   if (devices.text != "auto") settings.devices = parse_device_list(devices);
 
-  const Sourced threads =
+  const SettingValue threads =
       pick_setting(settings, "threads", option_text(options.threads), "LOCKSTEP_THREADS", "auto");
   if (threads.text != "auto") settings.threads = threads.integer(1, 1024);
 }
 
 void read_communication(const Options& options, Settings& settings) {
-  Sourced backend = pick_setting(settings, "backend", options.backend, "LOCKSTEP_BACKEND", "auto");
+  SettingValue backend =
+      pick_setting(settings, "backend", options.backend, "LOCKSTEP_BACKEND", "auto");
   if (backend.text == "gloo") backend.text = "tcp";
   settings.backend = static_cast<Backend>(index_among(backend, kBackendNames));
   settings.algorithm = static_cast<Algorithm>(index_among(
@@ -81,26 +83,26 @@ void read_communication(const Options& options, Settings& settings) {
       kAlgorithmNames));
   settings.progress = static_cast<Progress>(index_among(
       pick_setting(settings, "progress", "", "LOCKSTEP_PROGRESS", "auto"), kProgressNames));
-  const Sourced bucket = pick_setting(settings, "bucket_mb", "", "LOCKSTEP_BUCKET_MB", "auto");
+  const SettingValue bucket = pick_setting(settings, "bucket_mb", "", "LOCKSTEP_BUCKET_MB", "auto");
   if (bucket.text != "auto") settings.bucket_mb = bucket.number(0, 1 << 20);
 }
 
-void read_meeting(const Options& options, Settings& settings) {
-  const Sourced method =
+void read_rendezvous(const Options& options, Settings& settings) {
+  const SettingValue method =
       pick_setting(settings, "init_method", options.init_method, "LOCKSTEP_INIT_METHOD", "env://");
   if (method.text != "env://" && !detail::parse_init_method(method.text)) {
     method.refuse("env://, tcp://HOST:PORT (with an IPv6 host in brackets) or file://PATH");
   }
   settings.init_method = method.text;
   for (const char* name : {"MASTER_ADDR", "MASTER_PORT"}) {
-    if (const auto value = Sourced::variable(name)) {
+    if (const auto value = SettingValue::variable(name)) {
       settings.entries.push_back(
           {name == std::string_view("MASTER_ADDR") ? "master address" : "master port", value->text,
            name});
     }
   }
 
-  const Sourced token = pick_setting(settings, "token", options.token, "LOCKSTEP_TOKEN", "");
+  const SettingValue token = pick_setting(settings, "token", options.token, "LOCKSTEP_TOKEN", "");
   if (!token.text.empty()) settings.entries.back().value = "(hidden)";
   if (token.text.size() > kLongestToken) {
     fail<InputError>("{} has {} bytes, but a token may have {} at most", token.source,
@@ -114,7 +116,8 @@ void read_limits(const Options& options, Settings& settings) {
                         double fallback) {
     return pick_setting(settings, name, option_text(option), variable, fmt::format("{}", fallback));
   };
-  const Sourced timeout = pick("timeout", options.timeout, "LOCKSTEP_TIMEOUT", settings.timeout);
+  const SettingValue timeout =
+      pick("timeout", options.timeout, "LOCKSTEP_TIMEOUT", settings.timeout);
   settings.timeout = timeout.number(0, kMostSeconds);
   if (settings.timeout > 0 && settings.timeout < kShortestTimeout) {
     timeout.refuse(fmt::format("at least {} seconds, or 0 for no limit", kShortestTimeout));
@@ -131,6 +134,37 @@ void read_limits(const Options& options, Settings& settings) {
 
 }  // namespace
 
+std::optional<SettingValue> SettingValue::variable(const char* name) {
+  std::string text = environment(name);
+  return text.empty() ? std::nullopt : std::optional(SettingValue{std::move(text), name});
+}
+
+int SettingValue::integer(int least, int most) const {
+  const auto value = parse_integer(text);
+  if (!value || *value < least || *value > most) {
+    refuse(fmt::format("a whole number from {} to {}", least, most));
+  }
+  return static_cast<int>(*value);
+}
+
+double SettingValue::number(double least, double most) const {
+  std::istringstream stream(text);
+  stream.imbue(std::locale::classic());
+  double value = 0;
+  if (!(stream >> value) || !stream.eof() || value < least || value > most) {
+    refuse(fmt::format("a number from {:g} to {:g}", least, most));
+  }
+  return value;
+}
+
+std::string SettingValue::to_string() const {
+  return fmt::format("{}={}", source, printable(text));
+}
+
+void SettingValue::refuse(const std::string& expected) const {
+  fail<InputError>("{} is not valid: it must be {}", to_string(), expected);
+}
+
 const char* to_string(Backend backend) { return kBackendNames[static_cast<int>(backend)]; }
 const char* to_string(Algorithm algorithm) { return kAlgorithmNames[static_cast<int>(algorithm)]; }
 const char* to_string(Progress progress) { return kProgressNames[static_cast<int>(progress)]; }
@@ -140,7 +174,7 @@ Settings read_settings(const Options& options) {
   detail::read_identity(options, settings);
   read_hardware(options, settings);
   read_communication(options, settings);
-  read_meeting(options, settings);
+  read_rendezvous(options, settings);
   read_limits(options, settings);
   settings.trace_dir = pick_setting(settings, "trace", "", "LOCKSTEP_TRACE", "").text;
   return settings;

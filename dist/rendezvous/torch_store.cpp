@@ -1,8 +1,8 @@
 // A client of the key-value store that torchrun keeps on MASTER_PORT, for PyTorch 2.2 and later.
 // A request is a type byte and its fields; a string is a 64-bit length and its bytes. Keys outlive
 // restarts, so rank 0 simply overwrites ours.
+#include "lockstep/dist/os/socket.h"
 #include "lockstep/dist/rendezvous/address_store.h"
-
 #include "lockstep/dist/wire/wire.h"
 #include "lockstep/kernels/detail/check.h"
 
@@ -14,21 +14,23 @@ constexpr uint32_t kStoreMagic = 0x3C85F7CE;
 
 std::string store_string(const std::string& text) { return encode(uint64_t{text.size()}) + text; }
 
-class TorchStoreBoard final : public Noticeboard {
+class TorchStore final : public AddressStore {
  public:
-  TorchStoreBoard(const Venue& venue, Patience& patience)
-      : name_(fmt::format("torchrun's store at {}:{}", venue.host, venue.port)),
-        patience_(patience) {
-    while (!try_to_connect(venue)) {
+  TorchStore(const InitMethod& method, Deadline& deadline)
+      : name_(fmt::format("torchrun's store at {}:{}", method.host, method.port)),
+        deadline_(deadline) {
+    while (!try_to_connect(method)) {
       require_time();
-      patience.back_off();
+      deadline.back_off();
     }
     send(kStoreValidate + encode(kStoreMagic));
   }
 
   std::string name() const override { return name_; }
 
-  void post(const std::string& posting) override { send(kStoreSet + key_ + store_string(posting)); }
+  void publish(const std::string& published) override {
+    send(kStoreSet + key_ + store_string(published));
+  }
 
   std::string read() override {
     // Some versions hang up when asked to get a key that is missing.
@@ -36,15 +38,15 @@ class TorchStoreBoard final : public Noticeboard {
     if (receive(1)[0] != 0) return "";
     send(kStoreGet + key_);
     const uint64_t size = *decode<uint64_t>(receive(sizeof size));
-    require_connection(size <= kLongestPosting);
+    require_connection(size <= kMostPublishedBytes);
     return receive(size);
   }
 
  private:
-  bool try_to_connect(const Venue& venue) {
-    for (const Address& address : Address::resolve(venue.host, venue.port)) {
-      const double give_up = patience_.elapsed() + 5;
-      socket_ = connect_to(address, [&] { return patience_.elapsed() < give_up; });
+  bool try_to_connect(const InitMethod& method) {
+    for (const Address& address : Address::resolve(method.host, method.port)) {
+      const double give_up = deadline_.elapsed() + 5;
+      socket_ = connect_to(address, [&] { return deadline_.elapsed() < give_up; });
       if (socket_) return true;
     }
     return false;
@@ -52,29 +54,29 @@ class TorchStoreBoard final : public Noticeboard {
 
   void send(const std::string& request) {
     for (auto rest = std::as_bytes(std::span(request)); !rest.empty();) {
-      rest = rest.subspan(moved_or_wait(send_some(socket_, rest), POLLOUT));
+      rest = rest.subspan(moved_or_wait(send_some(socket_, rest), Ready::to_write));
     }
   }
 
   std::string receive(size_t size) {
     std::string reply(size, '\0');
     for (auto rest = std::as_writable_bytes(std::span(reply)); !rest.empty();) {
-      rest = rest.subspan(moved_or_wait(receive_some(socket_, rest), POLLIN));
+      rest = rest.subspan(moved_or_wait(receive_some(socket_, rest), Ready::to_read));
     }
     return reply;
   }
 
-  size_t moved_or_wait(std::optional<size_t> moved, short event) {
+  size_t moved_or_wait(std::optional<size_t> moved, Ready ready) {
     require_connection(moved.has_value());
-    if (*moved == 0 && !wait_for(socket_, event)) require_time();
+    if (*moved == 0 && !wait_for(socket_, ready)) require_time();
     return *moved;
   }
 
   void require_time() {
-    LOCKSTEP_REQUIRE(!patience_.has_run_out(),
+    LOCKSTEP_REQUIRE(!deadline_.has_run_out(),
                      "{} did not answer within {:g} s. Outside torchrun, unset "
                      "TORCHELASTIC_USE_AGENT_STORE",
-                     name_, patience_.limit());
+                     name_, deadline_.limit());
   }
 
   void require_connection(bool intact) const {
@@ -87,14 +89,14 @@ class TorchStoreBoard final : public Noticeboard {
   const std::string name_;
   // PyTorch's own keys begin with a slash.
   const std::string key_ = store_string("lockstep/rendezvous");
-  Patience& patience_;
-  Fd socket_;
+  Deadline& deadline_;
+  Handle socket_;
 };
 
 }  // namespace
 
-std::unique_ptr<Noticeboard> make_torch_store_board(const Venue& venue, Patience& patience) {
-  return std::make_unique<TorchStoreBoard>(venue, patience);
+std::unique_ptr<AddressStore> make_torch_store(const InitMethod& method, Deadline& deadline) {
+  return std::make_unique<TorchStore>(method, deadline);
 }
 
 }  // namespace lockstep::dist::detail

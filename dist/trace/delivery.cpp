@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "lockstep/dist/os/signals.h"
 #include "lockstep/dist/os/text.h"
-#include "lockstep/dist/os/thread.h"
 
 namespace lockstep::dist::detail {
 namespace {
@@ -13,12 +13,10 @@ constexpr size_t kTracePieceBytes = 1 << 20, kLongestTracePart = 64 << 20;
 
 }  // namespace
 
-bool Courier::connect(const Peer& coordinator, const TraceDial& dial, bool same_machine,
-                      const KeepWaiting& keep_waiting) {
+bool TraceSender::connect(const Peer& coordinator, const TraceDial& dial, bool same_machine,
+                          const KeepWaiting& keep_waiting) {
   same_machine_ = same_machine;
-  const auto address = Address::parse(coordinator.address, coordinator.port);
-  if (!address) return false;
-  channel_ = Channel(connect_to(*address, keep_waiting));
+  channel_ = Channel(connect_to({coordinator.address, coordinator.port}, keep_waiting));
   channel_.send(dial);
   if (!channel_.await(keep_waiting)) return false;
   compare_clocks(keep_waiting);
@@ -27,7 +25,7 @@ bool Courier::connect(const Peer& coordinator, const TraceDial& dial, bool same_
 
 // Rank 0 read its clock at some moment of the round trip, so taking the middle errs by half of the
 // trip at most. The quickest trip counts.
-void Courier::compare_clocks(const KeepWaiting& keep_waiting) {
+void TraceSender::compare_clocks(const KeepWaiting& keep_waiting) {
   Comparison best;
   for (int trip = 0; trip < kClockRoundTrips; ++trip) {
     const int64_t asked = activity::now_ns();
@@ -44,7 +42,7 @@ void Courier::compare_clocks(const KeepWaiting& keep_waiting) {
   comparisons_.push_back(best);
 }
 
-int64_t Courier::shared_ns(int64_t own_ns) const {
+int64_t TraceSender::shared_ns(int64_t own_ns) const {
   const Comparison &first = comparisons_.front(), &last = comparisons_.back();
   const auto between = static_cast<double>(std::max<int64_t>(last.at_ns - first.at_ns, 1));
   const double progress = std::clamp(static_cast<double>(own_ns - first.at_ns) / between, 0.0, 1.0);
@@ -52,7 +50,7 @@ int64_t Courier::shared_ns(int64_t own_ns) const {
   return own_ns + first.offset_ns + static_cast<int64_t>(drift) - origin_ns_;
 }
 
-bool Courier::deliver(TracePart part, const KeepWaiting& keep_waiting) {
+bool TraceSender::deliver(TracePart part, const KeepWaiting& keep_waiting) {
   const std::string events = std::exchange(part.events, {});
   for (size_t sent = 0; sent < events.size(); sent += kTracePieceBytes) {
     channel_.queue(TracePart{.events = events.substr(sent, kTracePieceBytes), .is_last = 0});
@@ -66,12 +64,12 @@ bool Courier::deliver(TracePart part, const KeepWaiting& keep_waiting) {
   return false;
 }
 
-Collector::Collector(int world_size, std::string session, int64_t origin_ns)
+TraceReceiver::TraceReceiver(int world_size, std::string session, int64_t origin_ns)
     : world_size_(world_size), session_(std::move(session)), origin_ns_(origin_ns) {
   thread_ = start_background_thread([this] { serve(); });
 }
 
-Collector::~Collector() {
+TraceReceiver::~TraceReceiver() {
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
@@ -80,24 +78,24 @@ Collector::~Collector() {
   thread_.join();
 }
 
-void Collector::admit(Gate::Visitor& visitor) {
-  const auto dial = visitor.greeting.as<TraceDial>();
+void TraceReceiver::admit(Incoming& incoming) {
+  const auto dial = incoming.greeting.as<TraceDial>();
   if (!dial || !same_secret(dial->session, session_)) return;
   if (dial->rank <= 0 || dial->rank >= world_size_) return;
   const std::lock_guard lock(mutex_);
-  visitor.channel.raise_limit();
-  visitor.channel.send(Accept{});
-  senders_.push_back({dial->rank, std::move(visitor.channel)});
+  incoming.channel.raise_limit();
+  incoming.channel.send(Accept{});
+  senders_.push_back({dial->rank, std::move(incoming.channel)});
   waker_.wake();
 }
 
-void Collector::serve() {
+void TraceReceiver::serve() {
   constexpr double kLongSleepSeconds = 60;
   Poller poller;
   std::unique_lock lock(mutex_);
   while (!closing_) {
     poller.clear();
-    poller.watch(waker_.fd());
+    poller.watch(waker_.handle());
     for (const Sender& sender : senders_) sender.channel.watch_with(poller);
     lock.unlock();
     poller.wait(kLongSleepSeconds);
@@ -113,7 +111,7 @@ void Collector::serve() {
   }
 }
 
-void Collector::hear(Sender& sender, const Packet& packet) {
+void TraceReceiver::hear(Sender& sender, const Packet& packet) {
   if (packet.as<ClockReading>()) {
     return sender.channel.send(ClockReading{activity::now_ns(), origin_ns_});
   }
@@ -128,7 +126,7 @@ void Collector::hear(Sender& sender, const Packet& packet) {
   sender.channel = Channel();
 }
 
-std::map<int, TracePart> Collector::collect(double seconds) {
+std::map<int, TracePart> TraceReceiver::collect(double seconds) {
   std::unique_lock lock(mutex_);
   news_.wait_for(lock, std::chrono::duration<double>(seconds), [&] { return senders_.empty(); });
   return std::exchange(parts_, {});

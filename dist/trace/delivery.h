@@ -33,20 +33,18 @@ struct TracePart {
   static constexpr uint16_t kType = 34;
   std::string events;
   uint8_t is_last = 1;
-  Account account;
+  RankTimes times;
   std::vector<int32_t> contexts;  // The GPUs on which the rank has one.
   int64_t context_bytes = 0, dropped = 0;
   int64_t clock_offset_ns = 0, clock_error_ns = 0;
   auto fields() {
-    return std::tie(events, is_last, account, contexts, context_bytes, dropped, clock_offset_ns,
+    return std::tie(events, is_last, times, contexts, context_bytes, dropped, clock_offset_ns,
                     clock_error_ns);
   }
 };
 
-using KeepWaiting = std::function<bool()>;
-
 // The end that ranks other than 0 hold.
-class Courier {
+class TraceSender {
  public:
   // False if rank 0 does not take this rank's trace.
   bool connect(const Peer& coordinator, const TraceDial& dial, bool same_machine,
@@ -67,14 +65,14 @@ class Courier {
   std::vector<Comparison> comparisons_;
 };
 
-// Rank 0's end: a thread that sleeps until a courier speaks.
-class Collector {
+// Rank 0's end: a thread that sleeps until a sender speaks.
+class TraceReceiver {
  public:
-  Collector(int world_size, std::string session, int64_t origin_ns);
-  ~Collector();
+  TraceReceiver(int world_size, std::string session, int64_t origin_ns);
+  ~TraceReceiver();
 
   // On the monitor's thread.
-  void admit(Gate::Visitor& visitor);
+  void admit(Incoming& incoming);
   // Waits for the ranks that were admitted and are still connected. Returns the whole parts.
   std::map<int, TracePart> collect(double seconds);
 

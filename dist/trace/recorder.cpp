@@ -24,27 +24,12 @@ struct TrackStyle {
   int order;  // Of the track among a rank's.
 };
 
-TrackStyle style_of(EventKind kind) {
-  switch (kind) {
-    case EventKind::step:
-      return {"step", "steps", 0};
-    case EventKind::phase:
-      return {"phase", "program", 1};
-    case EventKind::call:
-      return {"call", "program", 1};
-    case EventKind::bucket:
-      return {"bucket", "buckets", 2};
-    case EventKind::collective:
-      return {"collective", "collectives", 3};
-    case EventKind::send:
-      return {"send", "sends", 4};
-    case EventKind::receive:
-      return {"receive", "receives", 5};
-    case EventKind::combine:
-      break;
-  }
-  return {"combine", "sums", 6};
-}
+// By EventKind.
+constexpr TrackStyle kTrackStyles[] = {{"phase", "program", 1},          {"step", "steps", 0},
+                                       {"call", "program", 1},           {"bucket", "buckets", 2},
+                                       {"collective", "collectives", 3}, {"send", "sends", 4},
+                                       {"receive", "receives", 5},       {"combine", "sums", 6}};
+static_assert(std::size(kTrackStyles) == static_cast<size_t>(EventKind::combine) + 1);
 constexpr int kTracks = 7, kProgramTrack = 1, kTidsPerTrack = 1 << 20;
 
 // Slices on one lane must nest. What is in flight side by side gets lanes side by side.
@@ -109,7 +94,7 @@ Recorder::Recorder(int world_size)
       transfers_(records_per_rank(world_size) / 4 * 3) {}
 
 void Recorder::enter(const activity::Event& event) {
-  const auto ended = ledger_.enter(event);
+  const auto ended = timer_.enter(event);
   const bool ends_its_step = ended && ended->end_ns == event.end_ns;
   if (ended && !ends_its_step) add_step(*ended);
 
@@ -118,7 +103,7 @@ void Recorder::enter(const activity::Event& event) {
       (event.end_ns - event.begin_ns < kShortestDrawnCallNs ||
        activity::phase.load(std::memory_order_relaxed) == activity::Phase::waiting);
   if (adds_nothing) return;
-  const int64_t step = ends_its_step ? ended->number : ledger_.step();
+  const int64_t step = ends_its_step ? ended->number : timer_.step();
   if (std::exchange(counted_step_, step) != step) records_in_step_ = 0;
   ++records_in_step_;
   last_end_ns_ = event.end_ns;
@@ -127,7 +112,7 @@ void Recorder::enter(const activity::Event& event) {
 }
 
 // With the number of its slices, by which a reader knows whether the windows kept them all.
-void Recorder::add_step(const Ledger::StepSpan& step) {
+void Recorder::add_step(const StepTimer::StepSpan& step) {
   outline_.add({{.kind = EventKind::step,
                  .name = "step",
                  .index = records_in_step_,
@@ -149,7 +134,7 @@ std::string Recorder::to_json(int rank, const std::function<int64_t(int64_t)>& s
   for (const Record& record : records) {
     const int64_t begin = std::max<int64_t>(0, shared_ns(record.event.begin_ns));
     const int64_t end = std::max(begin, shared_ns(record.event.end_ns));
-    const TrackStyle style = style_of(record.event.kind);
+    const TrackStyle style = kTrackStyles[static_cast<int>(record.event.kind)];
     Lanes& lanes = tracks[style.order];
     const int known_lanes = lanes.count();
     const int lane = lanes.place(begin, end, /*may_nest=*/style.order == kProgramTrack);

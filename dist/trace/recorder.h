@@ -34,15 +34,15 @@ class Recorder {
   void enter(const activity::Event& event);
 
   // Until the last record: closing the group and writing the trace are not the program's time.
-  Account account() const { return ledger_.account(last_end_ns_); }
+  RankTimes times() const { return timer_.times(last_end_ns_); }
   int64_t dropped() const { return outline_.dropped() + transfers_.dropped(); }
   // Chrome trace events, each after a comma and a newline. `shared_ns` converts this rank's times.
   std::string to_json(int rank, const std::function<int64_t(int64_t)>& shared_ns) const;
 
  private:
-  void add_step(const Ledger::StepSpan& step);
+  void add_step(const StepTimer::StepSpan& step);
 
-  Ledger ledger_;
+  StepTimer timer_;
   // Apart, so that a flood of transfers does not push out the phases.
   RecordWindow outline_, transfers_;
   int64_t counted_step_ = 0, records_in_step_ = 0, last_end_ns_ = 0;

@@ -13,18 +13,7 @@ bool is_outside_training(activity::Phase phase) {
 
 }  // namespace
 
-Tally& Tally::operator+=(const Tally& other) {
-  elapsed += other.elapsed;
-  loading += other.loading;
-  computing += other.computing;
-  exposed += other.exposed;
-  under_way += other.under_way;
-  bytes_sent += other.bytes_sent;
-  additions += other.additions;
-  return *this;
-}
-
-std::optional<Ledger::StepSpan> Ledger::enter(const activity::Event& event) {
+std::optional<StepTimer::StepSpan> StepTimer::enter(const activity::Event& event) {
   using activity::Phase;
   // A phase is recorded once it has been left, so this is always the one around the event.
   const Phase outer = activity::phase.load(std::memory_order_relaxed);
@@ -41,7 +30,7 @@ std::optional<Ledger::StepSpan> Ledger::enter(const activity::Event& event) {
 
 // Takes up the training loop's own count, which a resumed run does not start at 0. If that has
 // moved on with no optimizer to be seen, the step was replayed as a CUDA graph.
-std::optional<Ledger::StepSpan> Ledger::follow_training(const activity::Event& event) {
+std::optional<StepTimer::StepSpan> StepTimer::follow_training(const activity::Event& event) {
   const int64_t number = activity::step.load(std::memory_order_relaxed) + 1;
   std::optional<StepSpan> ended;
   if (number_ == 0) {  // What came before was setting up.
@@ -55,7 +44,7 @@ std::optional<Ledger::StepSpan> Ledger::follow_training(const activity::Event& e
   return ended;
 }
 
-void Ledger::book(const activity::Event& event, activity::Phase outer) {
+void StepTimer::book(const activity::Event& event, activity::Phase outer) {
   using Kind = activity::Event::Kind;
   const int64_t duration = event.end_ns - event.begin_ns;
   const auto move_to = [&](int64_t* column) {
@@ -76,7 +65,7 @@ void Ledger::book(const activity::Event& event, activity::Phase outer) {
   }
 }
 
-int64_t* Ledger::column_of(activity::Phase phase) {
+int64_t* StepTimer::column_of(activity::Phase phase) {
   using enum activity::Phase;
   if (phase == loading) return &current_.loading;
   if (phase == waiting) return &current_.exposed;
@@ -84,17 +73,20 @@ int64_t* Ledger::column_of(activity::Phase phase) {
   return computes ? &current_.computing : nullptr;
 }
 
-Ledger::StepSpan Ledger::end_step(int64_t end_ns) {
+StepTimer::StepSpan StepTimer::end_step(int64_t end_ns) {
   current_.elapsed += end_ns - begin_ns_;
-  account_.total += current_;
-  auto& samples = account_.samples;
-  if (account_.steps++ % account_.stride == 0) {
+  const auto add = [&](auto&... own) {
+    std::apply([&](auto&... total) { ((total += own), ...); }, times_.total.fields());
+  };
+  std::apply(add, current_.fields());
+  auto& samples = times_.samples;
+  if (times_.steps++ % times_.stride == 0) {
     samples.push_back({current_.exposed, current_.under_way});
   }
   if (samples.size() == kMostStepSamples) {
     for (size_t i = 0; i < kMostStepSamples / 2; ++i) samples[i] = samples[2 * i];
     samples.resize(kMostStepSamples / 2);
-    account_.stride *= 2;
+    times_.stride *= 2;
   }
 
   const StepSpan ended{std::max<int64_t>(number_, 1), begin_ns_, end_ns};
@@ -105,9 +97,9 @@ Ledger::StepSpan Ledger::end_step(int64_t end_ns) {
   return ended;
 }
 
-Account Ledger::account(int64_t end_ns) const {
-  if (account_.steps > 0) return account_;
-  Account whole{.total = current_, .samples = {{current_.exposed, current_.under_way}}};
+RankTimes StepTimer::times(int64_t end_ns) const {
+  if (times_.steps > 0) return times_;
+  RankTimes whole{.total = current_, .samples = {{current_.exposed, current_.under_way}}};
   whole.total.elapsed += std::max<int64_t>(end_ns - begin_ns_, 0);
   return whole;
 }

@@ -1,11 +1,9 @@
-#include "lockstep/dist/trace/trace_file.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 
-#include "lockstep/dist/trace/diagnosis.h"
+#include "lockstep/dist/trace/tracing.h"
 #include "lockstep/tensor/file.h"
 
 namespace lockstep::dist::detail {
@@ -40,9 +38,9 @@ nlohmann::json describe_rank(const RankInfo& rank, const Profile::Rank& times,
 
 nlohmann::json describe_job(const std::map<int, TracePart>& parts, const GroupInfo& info,
                             const std::string& failure) {
-  std::map<int, Account> accounts;
-  for (const auto& [rank, part] : parts) accounts[rank] = part.account;
-  const Profile profile = diagnose(accounts, info);
+  std::map<int, RankTimes> by_rank;
+  for (const auto& [rank, part] : parts) by_rank[rank] = part.times;
+  const Profile profile = diagnose(by_rank, info);
   nlohmann::json ranks = nlohmann::json::array();
   for (int rank = 0; rank < info.settings.world_size; ++rank) {
     ranks.push_back(describe_rank(info.ranks[rank], profile.ranks[rank],

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "lockstep/dist/ddp/replicas.h"
-#include "lockstep/dist/os/stop_signals.h"
+#include "lockstep/dist/os/signals.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/trainer/checkpoint.h"
 #include "lockstep/dist/trainer/evaluate.h"

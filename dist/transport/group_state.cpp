@@ -7,7 +7,7 @@
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr std::chrono::seconds kVerdictPatience{3};
+constexpr std::chrono::seconds kVerdictWait{3};
 
 // The signature of an exchange describes its first message, and has that peer for a root.
 std::string describe_exchange(const Signature& first, size_t sends, size_t receives) {
@@ -18,7 +18,18 @@ std::string describe_exchange(const Signature& first, size_t sends, size_t recei
 
 }  // namespace
 
-void Health::enter(const Call& call) {
+// Setup's own collectives have negative numbers, so that the program's count from 1.
+std::string name_collective(int64_t sequence) {
+  return sequence > 0 ? fmt::format("collective {}", sequence) : "rank setup";
+}
+
+std::string current_call(const Status& status) {
+  if (status.sequence < 0) return "rank setup";
+  const std::string call = fmt::format("{} at {}", status.call, status.site);
+  return status.sequence > 0 ? fmt::format("collective {}, {}", status.sequence, call) : call;
+}
+
+void GroupState::enter(const Call& call) {
   const std::lock_guard lock(mutex_);
   call_ = call.signature;
   site_ = call.site;
@@ -27,19 +38,19 @@ void Health::enter(const Call& call) {
   ++calls_in_flight_;
 }
 
-void Health::leave(const Call& call) {
+void GroupState::leave(const Call& call) {
   const std::lock_guard lock(mutex_);
   --calls_in_flight_;
   if (call.signature.op != Op::exchange) finished_ = call.signature.sequence;
 }
 
-void Health::note_blocked_on(int peer) {
+void GroupState::note_blocked_on(int peer) {
   const std::lock_guard lock(mutex_);
   awaited_ = peer;
   if (!blocked_.exchange(true, std::memory_order_relaxed)) blocked_since_.reset();
 }
 
-Status Health::status(double now) {
+Status GroupState::status(double now) {
   const std::lock_guard lock(mutex_);
   const bool blocked = calls_in_flight_ > 0 && blocked_.load(std::memory_order_relaxed);
   if (blocked && !blocked_since_) blocked_since_ = now;
@@ -55,7 +66,7 @@ Status Health::status(double now) {
           .blocked_seconds = blocked ? now - *blocked_since_ : 0};
 }
 
-void Health::note_departure(const Goodbye& goodbye) {
+void GroupState::note_departure(const Goodbye& goodbye) {
   const std::lock_guard lock(mutex_);
   departures_[goodbye.rank] = goodbye;
   if (!earliest_departure_ || goodbye.finished < earliest_departure_->finished) {
@@ -65,55 +76,55 @@ void Health::note_departure(const Goodbye& goodbye) {
   queue_waker_.wake();
 }
 
-std::optional<Goodbye> Health::departure_of(int rank) {
+std::optional<Goodbye> GroupState::departure_of(int rank) {
   const std::lock_guard lock(mutex_);
   const auto found = departures_.find(rank);
   return found != departures_.end() ? std::optional(found->second) : std::nullopt;
 }
 
-std::optional<Goodbye> Health::deserter_from(int64_t sequence) {
+std::optional<Goodbye> GroupState::deserter_from(int64_t sequence) {
   const std::lock_guard lock(mutex_);
   if (earliest_departure_ && earliest_departure_->finished < sequence) return earliest_departure_;
   return std::nullopt;
 }
 
-void Health::await_news_of(int rank, double seconds) {
+void GroupState::await_news_of(int rank, double seconds) {
   std::unique_lock lock(mutex_);
   news_.wait_for(lock, std::chrono::duration<double>(seconds),
                  [&] { return verdict_is_settled() || departures_.contains(rank); });
 }
 
-void Health::throw_failure() { throw Error(failure().text); }
+void GroupState::throw_failure() { throw Error(failure().text); }
 
-void Health::fail(const Failure& failure) {
+void GroupState::fail(const Failure& failure) {
   const std::lock_guard lock(mutex_);
   if (failed()) return;
   failure_ = failure;
   // A rank that is blamed for its silence, and wakes to hear of it, has not failed by exiting.
-  if (failure.culprit != rank_ || !blames_itself_) launcher::note_peer_failure();
+  if (failure.culprit != rank_ || !blames_itself_) note_peer_failure();
   failed_.store(true, std::memory_order_release);
   news_.notify_all();
   queue_waker_.wake();
   monitor_waker_.wake();
 }
 
-Failure Health::failure() {
+Failure GroupState::failure() {
   const std::lock_guard lock(mutex_);
   return failure_;
 }
 
-void Health::report(const Failure& failure) {
+void GroupState::report(const Failure& failure) {
   {
     std::unique_lock lock(mutex_);
     if (!report_) report_ = failure;
     blames_itself_ |= failure.culprit == rank_;
     monitor_waker_.wake();
-    news_.wait_for(lock, kVerdictPatience, [&] { return verdict_is_settled(); });
+    news_.wait_for(lock, kVerdictWait, [&] { return verdict_is_settled(); });
   }
   fail(failure);
 }
 
-std::optional<Failure> Health::take_report() {
+std::optional<Failure> GroupState::take_report() {
   const std::lock_guard lock(mutex_);
   return std::exchange(report_, std::nullopt);
 }

@@ -6,23 +6,27 @@
 #include <mutex>
 #include <optional>
 
-#include "lockstep/dist/os/poller.h"
+#include "lockstep/dist/os/io.h"
 #include "lockstep/dist/transport/call.h"
 #include "lockstep/dist/wire/messages.h"
 
 namespace lockstep::dist::detail {
 
+std::string name_collective(int64_t sequence);
+// "collective 41, all_reduce f32[10] at train.cpp:61"
+std::string current_call(const Status& status);
+
 // All that the queue and the monitor's thread tell each other: what this rank is doing, who has
 // left, and whether the job has failed.
-class Health {
+class GroupState {
  public:
-  Health(int rank, int world_size) : rank_(rank), alone_(world_size == 1) {}
+  GroupState(int rank, int world_size) : rank_(rank), alone_(world_size == 1) {}
 
   // ---- What this rank is doing
 
   void enter(const Call& call);
   void leave(const Call& call);
-  // Between these the queue sleeps and nothing moves. The peer is -1 while an engine is awaited.
+  // Between these the queue sleeps and nothing moves. The peer is -1 while a back end is awaited.
   void note_blocked_on(int peer);
   void note_moving() { blocked_.store(false, std::memory_order_relaxed); }
   // `now` is the monitor's clock.

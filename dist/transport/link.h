@@ -3,7 +3,8 @@
 #include <memory>
 #include <span>
 
-#include "lockstep/dist/os/poller.h"
+#include "lockstep/dist/os/shared_memory.h"
+#include "lockstep/dist/os/socket.h"
 
 namespace lockstep::dist::detail {
 
@@ -37,6 +38,13 @@ class Link {
   virtual void after_sleep(const Poller&) {}
 };
 
-std::unique_ptr<Link> make_tcp_link(int peer, Fd socket);
+std::unique_ptr<Link> make_tcp_link(int peer, Handle socket);
+std::unique_ptr<Link> make_shm_link(int rank, int peer, Handle socket,
+                                    std::unique_ptr<SharedMemory> memory);
+
+// The dialing rank creates a link's memory and writes a stamp in it, by which the other rank knows
+// that it has opened the right thing. Both throw an Error with the cause.
+std::unique_ptr<SharedMemory> create_link_memory(const std::string& stamp);
+std::unique_ptr<SharedMemory> open_link_memory(const std::string& name, const std::string& stamp);
 
 }  // namespace lockstep::dist::detail

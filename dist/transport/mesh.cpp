@@ -1,9 +1,7 @@
 #include "lockstep/dist/transport/mesh.h"
 
-#include <cerrno>
-
+#include "lockstep/dist/os/process.h"
 #include "lockstep/dist/os/text.h"
-#include "lockstep/dist/transport/shm_link.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
 
@@ -11,25 +9,23 @@ namespace lockstep::dist::detail {
 namespace {
 
 constexpr double kDialSeconds = 30;
-// A gate drops a caller that is slow to speak, or that comes amid a flood.
+// An Acceptor drops a caller that is slow to speak, or that comes amid a flood.
 constexpr int kDialAttempts = 3;
 
 }  // namespace
 
 Mesh::Mesh(int rank, std::vector<Peer> peers, std::string session, bool share_memory,
-           Health& health)
+           GroupState& state)
     : rank_(rank),
       peers_(std::move(peers)),
       session_(std::move(session)),
       share_memory_(share_memory),
-      health_(health),
+      state_(state),
       links_(peers_.size()),
       ready_(peers_.size()) {}
 
 Link* Mesh::dial(int peer) {
-  const auto address = Address::parse(peers_[peer].address, peers_[peer].port);
-  if (!address) throw LinkLost{peer, "it gave no valid address"};
-
+  const Address address{peers_[peer].address, peers_[peer].port};
   Dial request{.rank = rank_, .session = session_};
   std::unique_ptr<SharedMemory> memory;
   if (share_memory_ && peers_[peer].machine == peers_[rank_].machine) {
@@ -43,16 +39,16 @@ Link* Mesh::dial(int peer) {
   }
 
   AwakeClock clock;
-  for (int attempt = 0; attempt < kDialAttempts && !health_.failed(); ++attempt) {
+  for (int attempt = 0; attempt < kDialAttempts && !state_.failed(); ++attempt) {
     Channel channel(
-        connect_to(*address, [&] { return !health_.failed() && clock.now() < kDialSeconds; }));
+        connect_to(address, [&] { return !state_.failed() && clock.now() < kDialSeconds; }));
     if (!channel.is_open()) {
-      const std::string cause = system_error_text();
-      throw LinkLost{peer, fmt::format("cannot connect to {}: {}", address->to_string(), cause)};
+      const std::string cause = os::last_error().message();
+      throw LinkLost{peer, fmt::format("cannot connect to {}: {}", address.to_string(), cause)};
     }
     channel.send(request);
     // No deadline: a rank that does not answer sends no heartbeats either.
-    const auto answer = channel.await([&] { return !health_.failed(); });
+    const auto answer = channel.await([&] { return !state_.failed(); });
     const auto accept = answer ? answer->as<Accept>() : std::nullopt;
     if (!accept) continue;
     if (memory && accept->memory_problem.empty()) {
@@ -62,11 +58,11 @@ Link* Mesh::dial(int peer) {
     if (memory) note_fallback(peer, printable(accept->memory_problem));
     return install(peer, make_tcp_link(peer, channel.release()));
   }
-  throw LinkLost{peer, fmt::format("{} does not answer as that rank", address->to_string())};
+  throw LinkLost{peer, fmt::format("{} does not answer as that rank", address.to_string())};
 }
 
-void Mesh::answer(Gate::Visitor& visitor) {
-  const auto request = visitor.greeting.as<Dial>();
+void Mesh::answer(Incoming& incoming) {
+  const auto request = incoming.greeting.as<Dial>();
   if (!request || !same_secret(request->session, session_)) return;
   const int peer = request->rank;
   if (peer <= rank_ || peer >= std::ssize(peers_) || links_[peer]) return;
@@ -78,17 +74,18 @@ void Mesh::answer(Gate::Visitor& visitor) {
   } catch (const Error& problem) {
     accept.memory_problem = problem.what();
   }
-  visitor.channel.send(accept);
-  Fd socket = visitor.channel.release();
+  incoming.channel.send(accept);
+  Handle socket = incoming.channel.release();
   install(peer, memory ? make_shm_link(rank_, peer, std::move(socket), std::move(memory))
                        : make_tcp_link(peer, std::move(socket)));
-  health_.queue_waker().wake();
+  state_.queue_waker().wake();
 }
 
 bool Mesh::has_gone_unlinked(int peer) const {
   if (peer < rank_ || links_[peer]) return false;  // Dialing a lower rank tells as much.
-  const auto address = Address::parse(peers_[peer].address, peers_[peer].port);
-  return address && !connect_to(*address, [] { return false; }) && errno == ECONNREFUSED;
+  const Address address{peers_[peer].address, peers_[peer].port};
+  return !connect_to(address, [] { return false; }) &&
+         os::last_error() == std::errc::connection_refused;
 }
 
 Link* Mesh::install(int peer, std::unique_ptr<Link> link) {

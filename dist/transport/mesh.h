@@ -12,7 +12,8 @@ namespace lockstep::dist::detail {
 // lower rank's monitor thread answers, whatever its program is doing.
 class Mesh {
  public:
-  Mesh(int rank, std::vector<Peer> peers, std::string session, bool share_memory, Health& health);
+  Mesh(int rank, std::vector<Peer> peers, std::string session, bool share_memory,
+       GroupState& state);
 
   // Null while a higher rank has not dialed yet.
   Link* link_to(int peer) {
@@ -20,7 +21,7 @@ class Mesh {
     return peer < rank_ ? dial(peer) : nullptr;
   }
   // On the monitor's thread.
-  void answer(Gate::Visitor& visitor);
+  void answer(Incoming& incoming);
   // Also there. A link would show that its rank has ended; without one, only its closed port does.
   bool has_gone_unlinked(int peer) const;
 
@@ -34,7 +35,7 @@ class Mesh {
   std::string session_;
   bool share_memory_;
   bool told_of_fallback_ = false;
-  Health& health_;
+  GroupState& state_;
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<std::atomic<Link*>> ready_;
 };

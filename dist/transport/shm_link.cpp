@@ -2,12 +2,11 @@
 // The writer copies bytes into the next slot and then sets its label; the reader watches that
 // label, and sums or copies straight from the slot. No system call is made unless the other side is
 // asleep: then one byte on the pair's socket wakes it. The socket's end also tells of a death.
-#include "lockstep/dist/transport/shm_link.h"
-
 #include <algorithm>
 #include <atomic>
 #include <cstring>
 
+#include "lockstep/dist/transport/link.h"
 #include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist::detail {
@@ -44,7 +43,7 @@ LinkMemory& layout_of(const SharedMemory& memory) {
 // rank that moves data at the same moment, at least one must see what the other did.
 class ShmLink final : public Link {
  public:
-  ShmLink(int rank, int peer, Fd socket, std::unique_ptr<SharedMemory> memory)
+  ShmLink(int rank, int peer, Handle socket, std::unique_ptr<SharedMemory> memory)
       : peer_(peer),
         socket_(std::move(socket)),
         memory_(std::move(memory)),
@@ -123,7 +122,7 @@ class ShmLink final : public Link {
   }
 
   int peer_;
-  Fd socket_;
+  Handle socket_;
   std::unique_ptr<SharedMemory> memory_;
   SlotRing &out_, &in_;
   uint32_t written_ = 0, consumed_ = 0;  // Slots. The counts wrap around harmlessly.
@@ -148,7 +147,7 @@ std::unique_ptr<SharedMemory> open_link_memory(const std::string& name, const st
   return memory;
 }
 
-std::unique_ptr<Link> make_shm_link(int rank, int peer, Fd socket,
+std::unique_ptr<Link> make_shm_link(int rank, int peer, Handle socket,
                                     std::unique_ptr<SharedMemory> memory) {
   return std::make_unique<ShmLink>(rank, peer, std::move(socket), std::move(memory));
 }

@@ -10,7 +10,7 @@ namespace {
 
 class TcpLink final : public Link {
  public:
-  TcpLink(int peer, Fd socket) : peer_(peer), socket_(std::move(socket)) {}
+  TcpLink(int peer, Handle socket) : peer_(peer), socket_(std::move(socket)) {}
 
   size_t write(ByteSpan header, ByteSpan payload) override {
     return unless_lost(send_some(socket_, header, payload));
@@ -40,7 +40,7 @@ class TcpLink final : public Link {
   }
 
   bool prepare_to_sleep(Direction direction, Poller& poller) override {
-    poller.watch(socket_, direction == Direction::send ? POLLOUT : POLLIN);
+    poller.watch(socket_, direction == Direction::send ? Ready::to_write : Ready::to_read);
     return true;
   }
 
@@ -53,7 +53,7 @@ class TcpLink final : public Link {
   }
 
   int peer_;
-  Fd socket_;
+  Handle socket_;
   // Left uninitialized, so that a link that carries little touches few pages.
   std::unique_ptr<std::byte[]> buffer_{new std::byte[kBufferBytes]};
   size_t begin_ = 0, end_ = 0;
@@ -61,7 +61,7 @@ class TcpLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> make_tcp_link(int peer, Fd socket) {
+std::unique_ptr<Link> make_tcp_link(int peer, Handle socket) {
   return std::make_unique<TcpLink>(peer, std::move(socket));
 }
 

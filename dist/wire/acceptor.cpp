@@ -1,14 +1,12 @@
 #include "lockstep/dist/wire/acceptor.h"
 
-#include <cerrno>
-
 #include "lockstep/dist/os/text.h"
 #include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr size_t kMostStrangers = 256;
+constexpr size_t kMostPending = 256;
 constexpr int kAcceptsAtOnce = 64;
 constexpr double kGreetingSeconds = 5;
 
@@ -34,38 +32,41 @@ std::string objection_to(const Join& join, const Join& ours) {
 
 }  // namespace
 
-void Gate::watch_with(Poller& poller) const {
-  for (const Fd& listener : listeners_) poller.watch(listener);
-  for (const Stranger& stranger : strangers_) stranger.channel.watch_with(poller);
+void Acceptor::watch_with(Poller& poller) const {
+  for (const Handle& listener : listeners_) poller.watch(listener);
+  for (const Pending& pending : pending_) pending.channel.watch_with(poller);
 }
 
-void Gate::accept_strangers(const Fd& listener, double now) {
+void Acceptor::accept_pending(const Handle& listener, double now) {
   for (int i = 0; i < kAcceptsAtOnce; ++i) {
-    Fd socket = accept_from(listener);
+    Handle socket = accept_from(listener);
     if (socket) {
-      strangers_.push_back({Channel(std::move(socket)), now});
+      pending_.push_back({Channel(std::move(socket)), now});
       continue;
     }
-    if (errno != EMFILE && errno != ENFILE) return;
-    LOCKSTEP_REQUIRE(!strangers_.empty(), "cannot accept a connection: {}; raise `ulimit -n`",
-                     system_error_text());
-    if (i == 0) strangers_.pop_front();
+    const std::error_code error = os::last_error();
+    if (error != std::errc::too_many_files_open &&
+        error != std::errc::too_many_files_open_in_system)
+      return;
+    LOCKSTEP_REQUIRE(!pending_.empty(), "cannot accept a connection: {}; raise `ulimit -n`",
+                     error.message());
+    if (i == 0) pending_.pop_front();
     return;
   }
 }
 
-std::vector<Gate::Visitor> Gate::admit(const Poller& poller) {
+std::vector<Incoming> Acceptor::admit(const Poller& poller) {
   const double now = clock_.now();
-  for (const Fd& listener : listeners_) {
-    if (poller.ready(listener)) accept_strangers(listener, now);
+  for (const Handle& listener : listeners_) {
+    if (poller.ready(listener)) accept_pending(listener, now);
   }
-  std::vector<Visitor> visitors;
-  for (auto& [channel, arrival] : strangers_) {
+  std::vector<Incoming> greeted;
+  for (auto& [channel, arrival] : pending_) {
     if (arrival < now && !poller.ready(channel.socket())) continue;
     auto greeting = channel.receive();
     if (!greeting) continue;
     if (greeting->header.version == kProtocolVersion) {
-      visitors.push_back({std::move(channel), std::move(*greeting)});
+      greeted.push_back({std::move(channel), std::move(*greeting)});
     } else {
       channel.send(Refusal{fmt::format(
           "it speaks protocol version {}, but the job speaks {}. Use one build for all ranks",
@@ -73,27 +74,27 @@ std::vector<Gate::Visitor> Gate::admit(const Poller& poller) {
     }
     channel = Channel();
   }
-  std::erase_if(strangers_, [&](const Stranger& stranger) {
-    return !stranger.channel.is_open() || now - stranger.arrival > kGreetingSeconds;
+  std::erase_if(pending_, [&](const Pending& pending) {
+    return !pending.channel.is_open() || now - pending.arrival > kGreetingSeconds;
   });
-  while (strangers_.size() > kMostStrangers) strangers_.pop_front();
-  return visitors;
+  while (pending_.size() > kMostPending) pending_.pop_front();
+  return greeted;
 }
 
-std::optional<Join> screen_join(Gate::Visitor& visitor, const Join& ours) {
-  auto join = visitor.greeting.as<Join>();
-  // A rank that followed an old posting gets no answer, so it reads the posting again.
+std::optional<Join> screen_join(Incoming& incoming, const Join& ours) {
+  auto join = incoming.greeting.as<Join>();
+  // A rank that followed an old published address gets no answer, so it reads the store again.
   if (!join || (!join->nonce.empty() && !same_secret(join->nonce, ours.nonce))) return std::nullopt;
   const std::string objection = join->nonce == ours.nonce
                                     ? objection_to(*join, ours)
                                     : "it belongs to another job, which meets in another way";
   if (objection.empty()) return join;
-  visitor.channel.send(Refusal{objection});
+  incoming.channel.send(Refusal{objection});
   return std::nullopt;
 }
 
-void refuse_taken_rank(Gate::Visitor& visitor, int rank) {
-  visitor.channel.send(Refusal{fmt::format(
+void refuse_taken_rank(Incoming& incoming, int rank) {
+  incoming.channel.send(Refusal{fmt::format(
       "the job already has a rank {}. Give each process its own rank, and each job its own port",
       rank)});
 }

@@ -17,16 +17,12 @@ void Channel::flush() {
   outgoing_.erase(0, sent.value_or(outgoing_.size()));
 }
 
-void Channel::watch_with(Poller& poller) const {
-  if (is_open()) poller.watch(socket_, has_backlog() ? POLLIN | POLLOUT : POLLIN);
-}
-
 bool Channel::read_up_to(size_t size) {
   char piece[4096];
   while (is_open() && incoming_.size() < size) {
-    const size_t wanted = std::min(sizeof piece, size - incoming_.size());
-    const auto received = receive_some(socket_, std::as_writable_bytes(std::span(piece, wanted)));
-    if (!received) socket_ = Fd();
+    const size_t most = std::min(sizeof piece, size - incoming_.size());
+    const auto received = receive_some(socket_, std::as_writable_bytes(std::span(piece, most)));
+    if (!received) socket_ = Handle();
     if (received.value_or(0) == 0) break;
     incoming_.append(piece, *received);
   }
@@ -39,19 +35,19 @@ std::optional<Packet> Channel::receive() {
   PacketHeader header;
   std::memcpy(static_cast<void*>(&header), incoming_.data(),
               std::min(incoming_.size(), sizeof header));
-  if (header.magic != PacketHeader::kMagic || header.size > limit_) socket_ = Fd();
+  if (header.magic != PacketHeader::kMagic || header.size > limit_) socket_ = Handle();
   if (!is_open() || !has_header || !read_up_to(sizeof header + header.size)) return std::nullopt;
   Packet packet{header, incoming_.substr(sizeof header)};
   incoming_.clear();
   return packet;
 }
 
-std::optional<Packet> Channel::await(const std::function<bool()>& keep_waiting) {
+std::optional<Packet> Channel::await(const KeepWaiting& keep_waiting) {
   while (true) {
     flush();
     if (auto packet = receive()) return packet;
     if (!is_open() || !keep_waiting()) return std::nullopt;
-    wait_for(socket_, has_backlog() ? POLLIN | POLLOUT : POLLIN);
+    wait_for(socket_, wanted());
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lockstep/dist/os/poller.h"
+#include "lockstep/dist/os/socket.h"
 #include "lockstep/dist/wire/messages.h"
 #include "lockstep/dist/wire/wire.h"
 
@@ -34,12 +34,12 @@ struct Packet {
 class Channel {
  public:
   Channel() = default;
-  explicit Channel(Fd socket) : socket_(std::move(socket)) {}
+  explicit Channel(Handle socket) : socket_(std::move(socket)) {}
 
   // False once the other end has closed, or has sent something that is no packet.
   bool is_open() const { return static_cast<bool>(socket_); }
-  const Fd& socket() const { return socket_; }
-  Fd release() { return std::move(socket_); }
+  const Handle& socket() const { return socket_; }
+  Handle release() { return std::move(socket_); }
   void raise_limit() { limit_ = kMessageLimit; }
 
   template <class Message>
@@ -54,18 +54,19 @@ class Channel {
   // Sends what the socket takes now.
   void flush();
   bool has_backlog() const { return !outgoing_.empty(); }
-  void watch_with(Poller& poller) const;
+  void watch_with(Poller& poller) const { poller.watch(socket_, wanted()); }
 
   // Reads no byte beyond the packet that it returns.
   std::optional<Packet> receive();
-  // Calls `keep_waiting` at least once a tick. Empty if that said no, or if the channel closed.
-  std::optional<Packet> await(const std::function<bool()>& keep_waiting);
+  // Empty if the wait was given up, or if the channel closed.
+  std::optional<Packet> await(const KeepWaiting& keep_waiting);
 
  private:
   void queue_bytes(uint16_t type, const std::string& body);
   bool read_up_to(size_t size);
+  Ready wanted() const { return has_backlog() ? Ready::for_either : Ready::to_read; }
 
-  Fd socket_;
+  Handle socket_;
   size_t limit_ = kHandshakeLimit;
   std::string incoming_, outgoing_;
 };

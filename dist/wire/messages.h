@@ -27,7 +27,7 @@ struct Join {
   static constexpr uint16_t kType = 1;
   int32_t rank = 0, world_size = 0;
   std::string token;    // The user's.
-  std::string nonce;    // From the coordinator's posting, if that is how it was found.
+  std::string nonce;    // From the coordinator's published address, if it was found so.
   std::string job;      // The launcher's name for the job, if all ranks know it.
   std::string machine;  // Equal for ranks that share a loopback interface.
   auto fields() { return std::tie(rank, world_size, token, nonce, job, machine); }

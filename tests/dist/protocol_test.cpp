@@ -1,5 +1,7 @@
 // The algorithms on a simulated network, and the parsers on damaged input. LOCKSTEP_FUZZ_SECONDS
 // and LOCKSTEP_FUZZ_SEED turn the quick seeded fuzzing into a long run.
+#include <sys/socket.h>
+
 #include <deque>
 #include <map>
 #include <random>
@@ -150,11 +152,11 @@ class Fuzz : public testing::Test {
   }
 
   // A socket from which these bytes can be read, followed by its end.
-  static Fd socket_holding(const std::string& bytes) {
+  static Handle socket_holding(const std::string& bytes) {
     int ends[2];
     EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
-    send_some(Fd(ends[0]), std::as_bytes(std::span(bytes)));
-    return Fd(ends[1]);
+    send_some(Handle(ends[0]), std::as_bytes(std::span(bytes)));
+    return Handle(ends[1]);
   }
 
   // Half of the time the damage lies behind a sound header, so that it reaches the fields.
@@ -191,8 +193,8 @@ TEST_F(Fuzz, Handshakes) {
     if (!packet) return;
     EXPECT_LE(packet->body.size(), kHandshakeLimit);
     expect_faithful_decoding<Join, Dial>(*packet);
-    Gate::Visitor visitor{std::move(channel), *packet};
-    if (const auto join = screen_join(visitor, ours)) {
+    Incoming incoming{std::move(channel), *packet};
+    if (const auto join = screen_join(incoming, ours)) {
       ++admitted;
       EXPECT_TRUE(join->token == "token" && join->world_size == 4 && join->rank >= 1 &&
                   join->rank < 4);
@@ -214,18 +216,18 @@ TEST_F(Fuzz, ControlMessages) {
         damaged_packet(Overview{"table"})};
     Channel channel(socket_holding(packets[below(std::size(packets))] + packets[0] + packets[1]));
     channel.raise_limit();
-    Judge judge({}, {peer, peer, peer});
+    FailureDetector detector({}, {peer, peer, peer});
     while (const auto packet = channel.receive()) {
       expect_faithful_decoding<Status, Roster, Failure, Goodbye, Welcome, Refusal, Overview, Accept,
                                Peer>(*packet);
       if (const auto status = packet->as<Status>())
-        judge.hear(static_cast<int>(below(3)), *status, 0);
+        detector.hear(static_cast<int>(below(3)), *status, 0);
     }
     EXPECT_FALSE(channel.is_open());
-    if (const auto advice = judge.advice(1)) {
+    if (const auto advice = detector.advice(1)) {
       EXPECT_LT(advice->recipient, 3);
     }
-    EXPECT_TRUE(judge.verdict(100));
+    EXPECT_TRUE(detector.verdict(100));
   });
 }
 
@@ -255,15 +257,15 @@ TEST_F(Fuzz, Frames) {
 
 TEST_F(Fuzz, Addresses) {
   repeat([&] {
-    if (const auto venue = parse_init_method(damaged("tcp://[fd00::1]:29500"))) {
-      EXPECT_TRUE(venue->port >= 1 && venue->port <= 65535 && !venue->host.empty());
+    if (const auto method = parse_init_method(damaged("tcp://[fd00::1]:29500"))) {
+      EXPECT_TRUE(method->port >= 1 && method->port <= 65535 && !method->host.empty());
     }
     const std::string list = damaged("rack[1-2]n[08-11,15],gpu7");
     EXPECT_LE(first_slurm_host(list).size(), list.size());
     const std::string posted =
-        damaged(encode(Posting{"nonce", "machine", "::1", 80, {"10.0.0.1", "::2"}, 81}));
-    const auto posting = decode<Posting>(posted);
-    EXPECT_TRUE(!posting || encode(*posting) == posted);
+        damaged(encode(PublishedAddress{"nonce", "machine", {"::1", 80}, {"10.0.0.1", "::2"}, 81}));
+    const auto published = decode<PublishedAddress>(posted);
+    EXPECT_TRUE(!published || encode(*published) == posted);
   });
 }
 

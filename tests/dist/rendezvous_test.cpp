@@ -11,16 +11,16 @@ namespace {
 
 using namespace dist::detail;
 
-Fd connect_to_port(const FreePort& port) {
-  Fd socket;
+Handle connect_to_port(const FreePort& port) {
+  Handle socket;
   EXPECT_TRUE(eventually([&] {
-    socket = connect_to(*Address::parse("127.0.0.1", port.number()), [] { return true; });
+    socket = connect_to({"127.0.0.1", port.number()}, [] { return true; });
     return static_cast<bool>(socket);
   }));
   return socket;
 }
 
-void send_bytes(const Fd& socket, const std::string& bytes) {
+void send_bytes(const Handle& socket, const std::string& bytes) {
   EXPECT_EQ(send_some(socket, std::as_bytes(std::span(bytes))), bytes.size());
 }
 
@@ -28,7 +28,7 @@ std::string packet_bytes(PacketHeader header, const std::string& body = "") {
   return std::string(reinterpret_cast<const char*>(&header), sizeof header) + body;
 }
 
-bool is_hung_up_on(const Fd& socket) {
+bool is_hung_up_on(const Handle& socket) {
   std::byte answer[256];
   return eventually([&] { return !receive_some(socket, answer); });
 }
@@ -102,7 +102,7 @@ TEST(Rendezvous, GarbageAndSilenceHoldNobodyUp) {
   const TempDir folder;
   const FreePort port;
   const Args loop = scenario({"loop", folder / "stop"});
-  std::vector<Fd> silent;
+  std::vector<Handle> silent;
   const auto pester = [&] {
     for (int i = 0; i < 150; ++i) silent.push_back(connect_to_port(port));
     send_bytes(silent.back(), "LS");
@@ -112,7 +112,7 @@ TEST(Rendezvous, GarbageAndSilenceHoldNobodyUp) {
           packet_bytes({.type = Join::kType, .size = 3}, "abc"),
           packet_bytes({.type = Dial::kType, .size = 16}, encode(Dial{.rank = 1})),
           packet_bytes({.type = Failure::kType, .size = 9}, encode(Failure{}))}) {
-      const Fd socket = connect_to_port(port);
+      const Handle socket = connect_to_port(port);
       send_bytes(socket, garbage);
       EXPECT_TRUE(is_hung_up_on(socket));
     }
@@ -247,11 +247,11 @@ TEST(Rendezvous, SrunOnOneNodeNeedsNoAddress) {
 class MockTorchStore {
  public:
   explicit MockTorchStore(const FreePort& port)
-      : listener_(listen_on(*Address::parse("127.0.0.1", port.number()))) {}
+      : listener_(listen_on(bound_socket({"127.0.0.1", port.number()}))) {}
 
   void serve_until(const std::function<bool()>& finished) {
     EXPECT_TRUE(eventually([&] {
-      if (Fd socket = accept_from(listener_)) clients_.emplace_back(std::move(socket), "");
+      if (Handle socket = accept_from(listener_)) clients_.emplace_back(std::move(socket), "");
       for (auto& [socket, request] : clients_) {
         for (std::byte next[1]; receive_some(socket, next) == 1u;) {
           request += static_cast<char>(next[0]);
@@ -264,7 +264,7 @@ class MockTorchStore {
   bool has_key() const { return !value_.empty(); }
 
  private:
-  bool answer(const Fd& socket, const std::string& request) {
+  bool answer(const Handle& socket, const std::string& request) {
     const std::string key = encode(uint64_t{19}) + "lockstep/rendezvous";
     if (request == '\5' + encode(uint64_t{1}) + key)
       return send_bytes(socket, {char(!has_key())}), true;
@@ -276,8 +276,8 @@ class MockTorchStore {
     return true;
   }
 
-  Fd listener_;
-  std::vector<std::pair<Fd, std::string>> clients_;
+  Handle listener_;
+  std::vector<std::pair<Handle, std::string>> clients_;
   std::string value_;  // With its length.
 };
 

@@ -5,13 +5,13 @@
 
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/process_group.h"
-#include "lockstep/dist/rendezvous/init_method.h"
+#include "lockstep/dist/rendezvous/variables.h"
 #include "tests/dist/jobs.h"
 
 namespace lockstep::test {
 namespace {
 
-using dist::detail::Venue;
+using dist::detail::InitMethod;
 
 // Sets "A=1 B=2" for as long as it lives.
 class Variables {
@@ -38,10 +38,10 @@ std::string conclusion_from(const std::string& assignments, const dist::Options&
   const std::string who = fmt::format("{} {}/{} local {}", settings.launcher, settings.rank,
                                       settings.world_size, settings.local_rank.value_or(-1));
   if (settings.world_size == 1) return who;
-  const Venue venue = dist::detail::choose_venue(settings);
+  const InitMethod method = dist::detail::choose_init_method(settings);
   const char* const kinds[] = {"at", "store", "file", "mpi"};
-  const std::string how = fmt::format("{} {}", who, kinds[static_cast<int>(venue.kind)]);
-  return venue.port > 0 ? fmt::format("{} {} {}", how, venue.host, venue.port) : how;
+  const std::string how = fmt::format("{} {}", who, kinds[static_cast<int>(method.kind)]);
+  return method.port > 0 ? fmt::format("{} {} {}", how, method.host, method.port) : how;
 }
 
 const std::string kSbatch = "SLURM_JOB_ID=100 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0 ";

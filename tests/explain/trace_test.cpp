@@ -2,7 +2,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "lockstep/dist/trace/diagnosis.h"
+#include "lockstep/dist/profiler.h"
+#include "lockstep/dist/trace/step_timer.h"
 #include "tests/explain/commands.h"
 
 namespace lockstep::test {
@@ -208,8 +209,8 @@ TEST(Trace, RefusesAFolderThatCannotBeMade) {
 // Two steps in which the ranks take turns to be 4 ms late for a transfer of 1 ms out of 4.
 TEST(Profile, TellsWaitingFromTransferringStepByStep) {
   constexpr int64_t kMs = 1'000'000;
-  const dist::detail::Tally total{.elapsed = 30 * kMs, .computing = 24 * kMs, .exposed = 6 * kMs};
-  const dist::detail::Account::Sample late{kMs, 4 * kMs}, early{5 * kMs, 8 * kMs};
+  const dist::detail::Times total{.elapsed = 30 * kMs, .computing = 24 * kMs, .exposed = 6 * kMs};
+  const dist::detail::RankTimes::Sample late{kMs, 4 * kMs}, early{5 * kMs, 8 * kMs};
   dist::GroupInfo info;
   info.settings.world_size = 2;
   info.progress = dist::Progress::thread;

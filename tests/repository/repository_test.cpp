@@ -1,6 +1,8 @@
 // Rules about the source tree itself: what may include what, and that the docs stay true.
 
 #include <algorithm>
+#include <cstdio>
+#include <map>
 #include <set>
 #include <sstream>
 
@@ -115,6 +117,76 @@ TEST(Layers, TheUmbrellaReachesEveryPublicHeader) {
   }
 }
 
+// A file may include what lies in its own folder or in an earlier one. `folder_of_loose_file`
+// places the files that lie in the layer itself.
+void expect_order(const std::string& layer, const std::vector<std::string>& folders,
+                  const std::map<std::string, std::string>& folder_of_loose_file) {
+  const auto place_of = [&](const fs::path& path) {
+    std::string folder = std::next(path.begin())->string();
+    if (folder_of_loose_file.contains(folder)) folder = folder_of_loose_file.at(folder);
+    const auto found = std::find(folders.begin(), folders.end(), folder);
+    EXPECT_NE(found, folders.end()) << path << " has no place in the order of " << layer;
+    return found - folders.begin();
+  };
+  for (const fs::path& file : sources_under(layer)) {
+    const ptrdiff_t own = place_of(file);
+    for (const std::string& name : includes_of(file)) {
+      if (*without_prefix(name).begin() != layer) continue;
+      EXPECT_LE(place_of(without_prefix(name)), own) << file << " includes " << name;
+    }
+  }
+}
+
+TEST(Folders, OfDistIncludeOnlyEarlierOnes) {
+  expect_order("dist",
+               {"first", "os", "wire", "rendezvous", "transport", "collectives", "backends",
+                "monitor", "trace", "launcher", "group", "ddp", "trainer", "last"},
+               {{"settings.h", "first"},
+                {"types.h", "first"},
+                {"launch.h", "launcher"},
+                {"process_group.h", "group"},
+                {"profiler.h", "group"},
+                {"ddp.h", "ddp"},
+                {"gather_rows.h", "ddp"},
+                {"trainer.h", "trainer"},
+                {"lockstep.h", "last"}});
+}
+
+TEST(Folders, OfAppsIncludeOnlyEarlierOnes) {
+  expect_order("apps", {"cli", "data", "models", "commands", "lessons", "examples"},
+               {{"toy_ddp.cpp", "examples"}});
+}
+
+// Standard C++ headers have no ending, and the libraries that we use are few.
+bool is_system_header(const std::string& name) {
+  for (const char* start : {"lockstep/", "apps/", "fmt/", "nlohmann/", "CLI/", "Eigen/",
+                            "unsupported/Eigen/", "cuda", "cublas", "cudnn"}) {
+    if (name.starts_with(start)) return false;
+  }
+  const std::set<std::string> others = {"math.h",  "mma.h",      "mpi.h", "nccl.h",
+                                        "pcre2.h", "utf8proc.h", "zlib.h"};
+  return name.ends_with(".h") && !others.contains(name) && !name.ends_with("intrin.h") &&
+         name != "arm_neon.h";
+}
+
+// Not even that layer's own headers do, so no type of the system's can be named above it.
+TEST(SystemLayer, AloneIncludesTheSystemsHeaders) {
+  for (const std::string& layer : kLayers) {
+    for (const fs::path& file : sources_under(layer)) {
+      const fs::path folder = file.parent_path();
+      if ((folder == "kernels/os" || folder == "dist/os") && file.extension() == ".cpp") continue;
+      for (const std::string& name : includes_of(file)) {
+        EXPECT_FALSE(is_system_header(name)) << file << " includes " << name;
+      }
+      // On POSIX the standard headers let these through too.
+      for (const char* word :
+           {"ssize_t", "pid_t", "off_t ", " setenv(", "fileno(", "__linux__", "__APPLE__"}) {
+        EXPECT_EQ(read_file(kRoot / file).find(word), std::string::npos) << file << ": " << word;
+      }
+    }
+  }
+}
+
 struct Page {
   std::vector<std::string> prose;
   std::vector<std::string> cpp_blocks;
@@ -167,9 +239,9 @@ std::set<std::string> anchors_of(const fs::path& page) {
   return anchors;
 }
 
-std::vector<std::string> relative_links_of(const fs::path& page) {
+std::vector<std::string> relative_links_in(const std::vector<std::string>& lines) {
   std::vector<std::string> links;
-  for (const std::string& line : read_page(page).prose) {
+  for (const std::string& line : lines) {
     for (size_t at = line.find("]("); at != std::string::npos; at = line.find("](", at + 1)) {
       const bool in_code = std::count(line.data(), line.data() + at, '`') % 2 == 1;
       const std::string link = line.substr(at + 2, line.find(')', at) - at - 2);
@@ -181,7 +253,7 @@ std::vector<std::string> relative_links_of(const fs::path& page) {
 
 TEST(Docs, LinkToFilesAndHeadingsThatExist) {
   for (const fs::path& page : all_pages()) {
-    for (const std::string& link : relative_links_of(page)) {
+    for (const std::string& link : relative_links_in(read_page(page).prose)) {
       const size_t hash = link.find('#');
       const fs::path target = hash == 0 ? page : page.parent_path() / link.substr(0, hash);
       if (!exists(kRoot / target)) {
@@ -191,6 +263,25 @@ TEST(Docs, LinkToFilesAndHeadingsThatExist) {
       }
     }
   }
+}
+
+// The tour is the table whose rows are numbered. Its third column is the reading.
+TEST(Docs, TheTourTakesElevenStepsAndAtMostTwoThousandLines) {
+  std::vector<std::string> readings;
+  for (const std::string& line : read_page("docs/architecture.md").prose) {
+    if (!line.starts_with("| " + std::to_string(readings.size() + 1) + " | ")) continue;
+    const size_t start = line.find('|', line.find('|', 1) + 1) + 1;
+    readings.push_back(line.substr(start, line.find('|', start) - start));
+    EXPECT_FALSE(relative_links_in({readings.back()}).empty()) << line;
+  }
+  EXPECT_EQ(readings.size(), 11u);
+  ptrdiff_t lines = 0;
+  for (const std::string& link : relative_links_in(readings)) {
+    const std::string text = read_file(kRoot / "docs" / link);
+    lines += std::count(text.begin(), text.end(), '\n');
+  }
+  std::printf("The tour has %td lines\n", lines);
+  EXPECT_LE(lines, 2000);
 }
 
 }  // namespace
