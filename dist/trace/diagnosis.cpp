@@ -135,7 +135,7 @@ void judge_overlap(Profile& profile, const Communication& least, const GroupInfo
   std::string finding =
       fmt::format("Communication takes {} ms{}, and {:.0f}% of it is hidden behind computing{}.",
                   milliseconds(whole), per_step(profile), 100 * *profile.hidden,
-                  can_hide ? "" : ", since the ranks have no communication thread");
+                  can_hide ? "" : ", since the ranks have no progress thread");
   if (profile.steps > 0 &&
       least.exposed > kNotableShare * step_time(profile.ranks[profile.slowest_rank])) {
     finding += " A larger batch would give the same bytes more work to pay for them.";
