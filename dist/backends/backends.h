@@ -29,8 +29,9 @@ std::unique_ptr<DataBackend> set_up_device(const SetupContext& context);
 std::unique_ptr<DataBackend> make_lone_gpu_backend();
 // Through pinned host memory and our own transports. Ranks may share a GPU.
 std::unique_ptr<DataBackend> make_staged_backend();
-// Collective. Each rank needs a GPU of its own.
-std::unique_ptr<DataBackend> make_nccl_backend(const SetupContext& context);
+// Collective. Each rank needs a GPU of its own. Null on all ranks, with the cause in `obstacle`,
+// if NCCL fails on any.
+std::unique_ptr<DataBackend> make_nccl_backend(const SetupContext& context, std::string& obstacle);
 
 // ---- MPI is optional at build time, and its library is loaded only when one of these needs it
 

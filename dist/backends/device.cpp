@@ -68,6 +68,10 @@ GpuOffer make_offer(const GroupInfo& info) {
     const gpu::Card& card = card_for_rank(info);
     offer.index = card.index;
     offer.uuid = card.uuid;
+    if (!wants_nccl && card.name.find(" MIG ") != std::string::npos) {
+      offer.nccl_problem = "the GPU is a MIG slice, which NCCL does not support";
+      return offer;
+    }
   } catch (const Error& error) {
     offer.problem = error.what();
     return offer;
@@ -164,16 +168,17 @@ std::unique_ptr<DataBackend> choose_backend(const SetupContext& context,
     return make_lone_gpu_backend();
   }
   if (asked == Backend::automatic || asked == Backend::nccl) {
-    const std::string obstacle = why_not_nccl(offers);
-    if (obstacle.empty()) {
+    std::string obstacle = why_not_nccl(offers);
+    if (!obstacle.empty() && asked == Backend::nccl)
+      fail<InputError>("the nccl back end was asked for, but {}", obstacle);
+    if (auto nccl = obstacle.empty() ? make_nccl_backend(context, obstacle) : nullptr) {
       info.backend = Backend::nccl;
       info.backend_reason =
           asked == Backend::nccl ? "it was asked for" : "each rank has its own GPU";
       info.reduces_on = "the GPU, through NCCL " + offers[0].nccl_version;
-      return make_nccl_backend(context);
+      return nccl;
     }
-    if (asked == Backend::nccl)
-      fail<InputError>("the nccl back end was asked for, but {}", obstacle);
+    LOCKSTEP_REQUIRE(asked != Backend::nccl, "{}", obstacle);
     info.backend_reason = obstacle;
     tell_once(info, "reducing through the host: " + obstacle);
   }

@@ -15,11 +15,28 @@ namespace {
 
 using kernels::Communicator;
 
-Communicator::Id share_nccl_id(const SetupContext& context) {
-  Communicator::Id id{};
-  if (context.info.settings.rank == 0) id = kernels::gpu_runtime().make_communicator_id();
-  gather_values(context, std::string(id.begin(), id.end())).front().copy(id.data(), id.size());
-  return id;
+// Not an Error, so that it passes through whatever catches those.
+struct NcclRefusal {
+  std::string cause;
+};
+
+// NCCL may fail on one rank while the others wait for that rank, so all compare notes as they go.
+struct ConnectionNote {
+  uint8_t is_through = 0;
+  std::string problem, id;
+  auto fields() { return std::tie(is_through, problem, id); }
+};
+
+// Rank 0's id, and whether all are through.
+ConnectionNote compare_notes(const SetupContext& context, const ConnectionNote& own) {
+  std::vector<ConnectionNote> notes = gather_values(context, own);
+  for (size_t rank = 0; rank < notes.size(); ++rank) {
+    if (!notes[rank].problem.empty())
+      throw NcclRefusal{
+          fmt::format("NCCL does not connect: on rank {}, {}", rank, notes[rank].problem)};
+    notes[0].is_through &= notes[rank].is_through;
+  }
+  return notes[0];
 }
 
 class NcclBackend final : public DataBackend {
@@ -27,17 +44,26 @@ class NcclBackend final : public DataBackend {
   explicit NcclBackend(const SetupContext& context)
       : rank(context.info.settings.rank),
         ranks(context.info.settings.world_size),
-        wait_limit_(context.info.settings.wait_limit),
-        job_check_(std::make_shared<std::function<void()>>(context.check)) {
-    const Communicator::Id id = share_nccl_id(context);
+        wait_limit_(context.info.settings.wait_limit) {
     Deadline deadline(context.info.settings.rendezvous_timeout);
-    communicator = runtime_.connect(id, rank, ranks, [this, deadline]() mutable {
-      (*job_check_)();
-      LOCKSTEP_REQUIRE(communicator || !deadline.has_run_out(),
-                       "NCCL did not connect the ranks within {} s. NCCL_DEBUG=WARN tells more; "
-                       "--backend tcp does without NCCL",
-                       deadline.limit());
-    });
+    *job_check_ = [&] {
+      compare_notes(context, {});
+      LOCKSTEP_REQUIRE(!deadline.has_run_out(),
+                       "it took more than {:g} s. NCCL_DEBUG=WARN tells more", deadline.limit());
+    };
+    try {
+      Communicator::Id id = rank == 0 ? runtime_.make_communicator_id() : Communicator::Id();
+      compare_notes(context, {.id = {id.begin(), id.end()}}).id.copy(id.data(), id.size());
+      communicator = runtime_.connect(id, rank, ranks, [this] { (*job_check_)(); });
+      // NCCL opens its links at their first use. Queued work may still read the probe's memory.
+      last_done_->record(kernels::Stream::compute);
+      last_done_->hold(kernels::Stream::communication);
+      communicator->all_reduce(probe.raw_data(), 1, DType::f32, Communicator::Reduction::sum);
+    } catch (const Error& error) {
+      compare_notes(context, {.problem = error.what()});
+    }
+    while (!compare_notes(context, {.is_through = 1}).is_through) continue;
+    *job_check_ = context.check;
     runtime_.add_result_check(job_check_);
   }
 
@@ -55,7 +81,7 @@ class NcclBackend final : public DataBackend {
     const double now = clock_.now();
     if (has_launched_.exchange(false) || wait_limit_ == 0) last_launch_ = now;
     if (now - last_launch_ <= wait_limit_) return;
-    LOCKSTEP_REQUIRE(runtime_.capturing() || last_done_->reached(),
+    LOCKSTEP_REQUIRE(runtime_.capturing() || last_done_->reached() || has_launched_,
                      "an NCCL collective has not finished after {} s, though every rank is alive "
                      "and has started it. NCCL_DEBUG=WARN tells more",
                      wait_limit_);
@@ -68,8 +94,8 @@ class NcclBackend final : public DataBackend {
 
   void note_launch() {
     if (runtime_.capturing()) return;
-    last_done_->record(kernels::Stream::communication);
     has_launched_ = true;
+    last_done_->record(kernels::Stream::communication);
   }
 
   void note_waited(const Operation* operation) {
@@ -77,12 +103,13 @@ class NcclBackend final : public DataBackend {
   }
 
   const int rank, ranks;
+  const Tensor probe = empty({1}, DType::f32, Device::cuda);  // Outlives the communicator.
   std::unique_ptr<Communicator> communicator;
 
  private:
   kernels::GpuRuntime& runtime_ = kernels::gpu_runtime();
   double wait_limit_;
-  std::shared_ptr<std::function<void()>> job_check_;
+  std::shared_ptr<std::function<void()>> job_check_ = std::make_shared<std::function<void()>>();
   std::shared_ptr<SpareEvents> events_ = std::make_shared<SpareEvents>();
   std::unique_ptr<kernels::GpuEvent> last_done_ = runtime_.make_event();
   std::atomic<bool> has_launched_{false};
@@ -118,7 +145,7 @@ class NcclOperation final : public StreamOperation {
     if (call_.signature.op == Op::exchange && !backend_.communicator->is_queued()) return false;
     mark_done();
     backend_.note_launch();
-    has_gathered_ = gathered_.defined();
+    needs_finishing_ = keeps_result();
     return true;
   }
 
@@ -130,7 +157,16 @@ class NcclOperation final : public StreamOperation {
  private:
   void take_result() override {
     StreamOperation::take_result();
-    if (std::exchange(has_gathered_, false) && keeps_result()) write_extremes();
+    if (!std::exchange(needs_finishing_, false)) return;
+    if (gathered_.defined()) write_extremes();
+    if (divides())
+      raw::binary_in_place<kernels::op::Div>(call_.output,
+                                             raw::scalar_like(call_.output, backend_.ranks));
+  }
+
+  // NCCL's mean multiplies the inputs by a rounded 1 / n. Ours divides the sum.
+  bool divides() const {
+    return call_.signature.reduction == ReduceOp::mean && is_floating(call_.signature.dtype);
   }
 
   bool keeps_result() const {
@@ -140,7 +176,8 @@ class NcclOperation final : public StreamOperation {
   void enqueue(Communicator& nccl) const {
     const Signature& signature = call_.signature;
     const Tensor &input = call_.input, &output = discarded_.defined() ? discarded_ : call_.output;
-    const auto reduction = static_cast<Communicator::Reduction>(signature.reduction);
+    const auto reduction =
+        static_cast<Communicator::Reduction>(divides() ? ReduceOp::sum : signature.reduction);
     if (signature.op == Op::exchange) return exchange(nccl);
     if (!input.defined() || input.numel() == 0) return;
     if (gathered_.defined()) {
@@ -184,7 +221,7 @@ class NcclOperation final : public StreamOperation {
   const Call& call_;
   Tensor gathered_;
   Tensor discarded_;  // What a rank other than a reduction's root adds into.
-  bool has_gathered_ = false;
+  bool needs_finishing_ = false;
 };
 
 static_assert(static_cast<int>(ReduceOp::mean) == static_cast<int>(Communicator::Reduction::mean) &&
@@ -206,8 +243,13 @@ std::unique_ptr<Operation> NcclBackend::begin(Call& call) {
 
 }  // namespace
 
-std::unique_ptr<DataBackend> make_nccl_backend(const SetupContext& context) {
-  return std::make_unique<NcclBackend>(context);
+std::unique_ptr<DataBackend> make_nccl_backend(const SetupContext& context, std::string& obstacle) {
+  try {
+    return std::make_unique<NcclBackend>(context);
+  } catch (const NcclRefusal& refusal) {
+    obstacle = refusal.cause;
+    return nullptr;
+  }
 }
 
 }  // namespace lockstep::dist::detail

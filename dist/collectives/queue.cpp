@@ -6,7 +6,7 @@
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr int64_t kSetupSequence = -1'000'000;
+constexpr int64_t kSetupSequence = INT64_MIN;
 
 constexpr activity::Event kBlockingCall{activity::Event::Kind::call, "waiting"};
 constexpr activity::Event kPassingCall{activity::Event::Kind::call, "moving data"};

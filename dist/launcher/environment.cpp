@@ -42,9 +42,13 @@ void isolate_gpu(Environment& variables, int local_rank) {
   const auto [entry, unset] = variables.try_emplace("CUDA_VISIBLE_DEVICES");
   if (unset) {
     entry->second = std::to_string(gpu_position(devices, gpu::survey().cards.size(), local_rank));
-  } else if (const auto visible = split_at_commas(entry->second); !visible.empty()) {
-    entry->second = visible[gpu_position(devices, visible.size(), local_rank)];
+    return;
   }
+  // As in CUDA, the list ends at an entry such as -1.
+  std::vector<std::string> visible = split_at_commas(entry->second);
+  const auto names_none = [](const std::string& item) { return item.empty() || item[0] == '-'; };
+  visible.erase(std::find_if(visible.begin(), visible.end(), names_none), visible.end());
+  if (!visible.empty()) entry->second = visible[gpu_position(devices, visible.size(), local_rank)];
 }
 
 }  // namespace

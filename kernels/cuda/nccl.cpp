@@ -1,15 +1,18 @@
-// NCCL in its non-blocking mode: no call waits for another rank, so a failure elsewhere can always
-// end the wait, and a watchdog can always get in to abort.
+// NCCL, driven so that no call waits for another rank: a failure elsewhere can always end the wait,
+// and a watchdog can always get in to abort. Where NCCL must block, a thread of ours waits in it.
 #include <nccl.h>
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <exception>
+#include <future>
 #include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "lockstep/kernels/cuda/communicator.h"
 #include "lockstep/kernels/cuda/gate.h"
@@ -23,6 +26,10 @@ namespace {
 // A rank that dies may close NCCL's sockets well before its others, as the driver is slow to let go
 // of a process. A network error is kept back this long, so that the owner can name that rank first.
 constexpr std::chrono::seconds kNetworkErrorDelay{3};
+
+// Before 2.24, a non-blocking call ends its thread with cudaSetDevice(0), which leaves a context of
+// about 500 MiB on GPU 0.
+constexpr int kFirstNonBlockingVersion = 22400;
 
 struct NcclApi {
   SharedLibrary library{"NCCL", "libnccl.so.2"};
@@ -62,6 +69,18 @@ void check_nccl(ncclResult_t status, const char* call) {
                    call, describe_nccl_error(status));
 }
 
+int nccl_version() {
+  int version = 0;
+  check_nccl(nccl_api().ncclGetVersion(&version), "ncclGetVersion");
+  return version;
+}
+
+// The variable overrides what a communicator asks for.
+bool nccl_will_block() {
+  const char* forced = std::getenv("NCCL_COMM_BLOCKING");
+  return nccl_version() < kFirstNonBlockingVersion || (forced != nullptr && *forced == '1');
+}
+
 bool is_nccl_error(ncclResult_t status) {
   return status != ncclSuccess && status != ncclInProgress;
 }
@@ -92,50 +111,56 @@ class NcclCommunicator final : public Communicator {
     static_assert(sizeof unique == sizeof id);
     std::memcpy(&unique, id.data(), sizeof unique);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    call("ncclCommInitRankConfig",
-         [&] { return api_.ncclCommInitRankConfig(&comm_, ranks, unique, rank, &config); });
+    config.blocking = blocks_ ? 1 : 0;
+    call("ncclCommInitRankConfig", [=](ncclComm_t& comm, cudaStream_t) mutable {
+      return nccl_api().ncclCommInitRankConfig(&comm, ranks, unique, rank, &config);
+    });
     connected_ = true;
   }
 
   void all_reduce(void* data, size_t count, DType dtype, Reduction reduction) override {
-    call("ncclAllReduce", [&] {
-      return api_.ncclAllReduce(data, data, count, nccl_type(dtype), nccl_reduction(reduction),
-                                comm_, stream_);
+    call("ncclAllReduce", [=](ncclComm_t comm, cudaStream_t stream) {
+      return nccl_api().ncclAllReduce(data, data, count, nccl_type(dtype),
+                                      nccl_reduction(reduction), comm, stream);
     });
   }
 
   void broadcast(void* data, size_t bytes, int root) override {
-    call("ncclBroadcast",
-         [&] { return api_.ncclBroadcast(data, data, bytes, ncclUint8, root, comm_, stream_); });
+    call("ncclBroadcast", [=](ncclComm_t comm, cudaStream_t stream) {
+      return nccl_api().ncclBroadcast(data, data, bytes, ncclUint8, root, comm, stream);
+    });
   }
 
   void all_gather(void* out, const void* in, size_t bytes_per_rank) override {
-    call("ncclAllGather",
-         [&] { return api_.ncclAllGather(in, out, bytes_per_rank, ncclUint8, comm_, stream_); });
+    call("ncclAllGather", [=](ncclComm_t comm, cudaStream_t stream) {
+      return nccl_api().ncclAllGather(in, out, bytes_per_rank, ncclUint8, comm, stream);
+    });
   }
 
   void reduce_scatter(void* out, const void* in, size_t count_per_rank, DType dtype,
                       Reduction reduction) override {
-    call("ncclReduceScatter", [&] {
-      return api_.ncclReduceScatter(in, out, count_per_rank, nccl_type(dtype),
-                                    nccl_reduction(reduction), comm_, stream_);
+    call("ncclReduceScatter", [=](ncclComm_t comm, cudaStream_t stream) {
+      return nccl_api().ncclReduceScatter(in, out, count_per_rank, nccl_type(dtype),
+                                          nccl_reduction(reduction), comm, stream);
     });
   }
 
   void start_exchange(const Transfer* transfers, size_t count) override {
     enter();
-    const ncclResult_t started = unless_aborted([&] {
-      ncclResult_t status = api_.ncclGroupStart();
+    const auto exchange = [all = std::vector(transfers, transfers + count)](ncclComm_t comm,
+                                                                            cudaStream_t stream) {
+      const NcclApi& api = nccl_api();
+      ncclResult_t status = api.ncclGroupStart();
       if (status != ncclSuccess) return status;
-      for (size_t i = 0; i < count && !is_nccl_error(status); ++i) {
-        const auto& [data, bytes, peer, send] = transfers[i];
-        status = send ? api_.ncclSend(data, bytes, ncclUint8, peer, comm_, stream_)
-                      : api_.ncclRecv(data, bytes, ncclUint8, peer, comm_, stream_);
+      for (const auto& [data, bytes, peer, send] : all) {
+        if (is_nccl_error(status)) break;
+        status = send ? api.ncclSend(data, bytes, ncclUint8, peer, comm, stream)
+                      : api.ncclRecv(data, bytes, ncclUint8, peer, comm, stream);
       }
-      const ncclResult_t ended = api_.ncclGroupEnd();
+      const ncclResult_t ended = api.ncclGroupEnd();
       return is_nccl_error(status) ? status : ended;
-    });
+    };
+    const ncclResult_t started = unless_aborted([&] { return start(exchange); });
     if (started != ncclInProgress) check_nccl(started, "ncclSend or ncclRecv");
   }
 
@@ -156,13 +181,14 @@ class NcclCommunicator final : public Communicator {
   }
 
   void abort() noexcept override {
-    ncclComm_t doomed = nullptr;
     {
       // Waits for whoever is inside NCCL. The lock is not kept, as aborting can take long.
       const std::lock_guard lock(mutex_);
       if (aborted_.exchange(true)) return;
-      doomed = comm_;
     }
+    // To abort would free the communicator under that thread, so it is left to the process's end.
+    if (is_inside(std::chrono::seconds(1))) return;
+    const ncclComm_t doomed = *comm_;
     if (doomed == nullptr) return;
     enter_to_release();
     if (const ncclResult_t status = api_.ncclCommAbort(doomed); is_nccl_error(status)) {
@@ -178,9 +204,29 @@ class NcclCommunicator final : public Communicator {
     Clock::time_point due;
   };
 
+  // `nccl_call` takes the communicator and the stream. It may outlive this object.
+  template <class Call>
+  ncclResult_t start(Call nccl_call) {
+    if (!blocks_) return nccl_call(*comm_, stream_);
+    std::packaged_task task([nccl_call, comm = comm_, stream = stream_]() mutable {
+      enter_to_release();
+      return nccl_call(*comm, stream);
+    });
+    std::future<ncclResult_t> result = task.get_future();
+    std::thread(std::move(task)).detach();
+    blocked_call_ = std::move(result);
+    return ncclInProgress;
+  }
+
+  bool is_inside(std::chrono::seconds even_after = {}) const {
+    return blocked_call_.valid() && blocked_call_.wait_for(even_after) != std::future_status::ready;
+  }
+
   ncclResult_t state() {
+    if (is_inside()) return ncclInProgress;
+    if (blocked_call_.valid() && is_nccl_error(blocked_call_.get())) return blocked_call_.get();
     ncclResult_t pending = ncclSuccess;
-    const ncclResult_t status = api_.ncclCommGetAsyncError(comm_, &pending);
+    const ncclResult_t status = api_.ncclCommGetAsyncError(*comm_, &pending);
     return status == ncclSuccess ? pending : status;
   }
 
@@ -208,10 +254,10 @@ class NcclCommunicator final : public Communicator {
   template <class Call>
   void call(const char* name, const Call& nccl_call) {
     enter();
-    ncclResult_t status = unless_aborted(nccl_call);
-    for (const auto start = Clock::now(); status == ncclInProgress;) {
+    ncclResult_t status = unless_aborted([&] { return start(nccl_call); });
+    for (const auto begun = Clock::now(); status == ncclInProgress;) {
       check_();
-      if (Clock::now() - start < std::chrono::milliseconds(1)) {
+      if (Clock::now() - begun < std::chrono::milliseconds(1)) {
         std::this_thread::yield();
       } else {
         std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -225,14 +271,17 @@ class NcclCommunicator final : public Communicator {
   void close() noexcept {
     enter_to_release();
     const auto deadline = Clock::now() + std::chrono::seconds(120);
-    ncclResult_t status = api_.ncclCommFinalize(comm_);
+    ncclResult_t status =
+        start([](ncclComm_t comm, cudaStream_t) { return nccl_api().ncclCommFinalize(comm); });
     if (status == ncclSuccess) status = state();
     while (status == ncclInProgress && Clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::microseconds(200));
       status = state();
     }
-    if (status != ncclSuccess) return;
-    status = api_.ncclCommDestroy(std::exchange(comm_, nullptr));
+    if (status != ncclSuccess) {
+      return log_notice("ncclCommFinalize did not finish: " + describe_nccl_error(status));
+    }
+    status = api_.ncclCommDestroy(std::exchange(*comm_, nullptr));
     if (is_nccl_error(status)) log_notice("ncclCommDestroy failed: " + describe_nccl_error(status));
   }
 
@@ -240,7 +289,9 @@ class NcclCommunicator final : public Communicator {
   cudaStream_t stream_;
   std::function<void()> check_;
   std::mutex mutex_;
-  ncclComm_t comm_ = nullptr;
+  const bool blocks_ = nccl_will_block();
+  const std::shared_ptr<ncclComm_t> comm_ = std::make_shared<ncclComm_t>();
+  std::shared_future<ncclResult_t> blocked_call_;  // The latest.
   std::optional<NetworkError> network_error_;
   const int exceptions_at_birth_ = std::uncaught_exceptions();
   bool connected_ = false;
@@ -270,8 +321,7 @@ std::unique_ptr<Communicator> connect_nccl(const Communicator::Id& id, int rank,
 
 lockstep::gpu::Library lockstep::gpu::nccl() {
   try {
-    int version = 0;
-    kernels::cuda::check_nccl(kernels::cuda::nccl_api().ncclGetVersion(&version), "ncclGetVersion");
+    const int version = kernels::cuda::nccl_version();
     return {fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)};
   } catch (const Error& error) {
     return {.problem = error.what()};

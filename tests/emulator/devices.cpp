@@ -137,6 +137,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   const int card = emulator::visible_cards()[device];
   const bool old = card == 0 && emulator::has_fault("old_card");
   *properties = {"Emulated GPU", {}, emulator::kCardBytes, old ? 6 : 8, old ? 1 : 0};
+  if (emulator::has_fault("mig")) std::strcat(properties->name, " MIG 1g.10gb");
   properties->uuid.bytes[15] = static_cast<char>(card);
   return cudaSuccess;
 }

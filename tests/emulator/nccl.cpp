@@ -1,6 +1,7 @@
 // NCCL between real processes, through shared memory. It behaves as badly as its manual allows:
 // calls are "in progress" until polled, and only then reach the stream; an operation whose peer has
 // died waits for ever; an aborted one leaves garbage; min and max lose NaN.
+// EMULATOR_NCCL sets the version. Before 2.24, non-blocking calls leave a context on device 0.
 #include <fcntl.h>
 #include <nccl.h>
 #include <sys/mman.h>
@@ -8,6 +9,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -34,7 +36,8 @@ struct NcclRegion {
 struct NcclState {
   NcclRegion* region = nullptr;
   int rank = 0, ranks = 0;
-  bool aborted = false, broken = false;
+  bool aborted = false, broken = false, blocks = false;
+  int threads_inside = 0;
   int operations = 0;
   std::function<ncclResult_t()> in_progress;
   std::shared_ptr<int> graphs = std::make_shared<int>();  // Each recorded operation holds a copy.
@@ -130,17 +133,44 @@ class NcclRun {
   std::map<int, Progress> progress_;
 };
 
+int nccl_version() {
+  const char* version = std::getenv("EMULATOR_NCCL");
+  return version != nullptr ? std::atoi(version) : has_fault("other_nccl") ? 22105 : 22809;
+}
+
+// How a call ends, once it has set `in_progress`.
+ncclResult_t leave_call(NcclState& state, Lock& lock) {
+  if (!state.blocks) {
+    lock.unlock();
+    if (nccl_version() < 22400) std::thread(cudaSetDevice, 0).join();
+    return ncclInProgress;
+  }
+  ++state.threads_inside;
+  ncclResult_t status = state.in_progress();
+  for (; status == ncclInProgress; status = state.in_progress()) {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(500));
+    lock.lock();
+  }
+  --state.threads_inside;
+  state.in_progress = nullptr;
+  return status;
+}
+
 ncclResult_t submit(ncclComm_t comm, cudaStream_t stream, NcclOperation operation) {
   for (const auto& [peer, parts] : operation.sends) {
     for (const auto& [data, bytes] : parts) require_reachable(data, bytes, "an NCCL input");
   }
-  const Lock lock = begin_call();
+  Lock lock = begin_call();
   if (comm->state->in_progress) die("an NCCL call while the last one is still in progress");
   comm->state->in_progress = [=] {
+    // Links open at their first use, and may not reach a card that this process cannot see.
+    if (has_fault("nccl_cannot_reach"))
+      return comm->state->rank == 1 ? ncclUnhandledCudaError : ncclInProgress;
     const NcclRun run(comm->state, operation, is_capturing(stream));
     return enqueue(stream, run, comm->state.get()) == cudaSuccess ? ncclSuccess : ncclInvalidUsage;
   };
-  return ncclInProgress;
+  return leave_call(*comm->state, lock);
 }
 
 lockstep::DType dtype_of(ncclDataType_t type) { return static_cast<lockstep::DType>(type); }
@@ -155,7 +185,8 @@ void reduce_letters(const std::map<int, Bytes>& letters, ncclRedOp_t op, T* out,
       T element;
       std::memcpy(&element, letter.data() + i * sizeof element, sizeof element);
       Wide value = convert<Wide>(element);
-      if (op == ncclAvg && !std::is_integral_v<T>) value *= 1 / ranks;
+      if (op == ncclAvg && !std::is_integral_v<T>)
+        value *= convert<Wide>(convert<T>(static_cast<Wide>(1 / ranks)));
       if (rank == 0 || (op == ncclMin && (value < total || std::isnan(total))) ||
           (op == ncclMax && (value > total || std::isnan(total)))) {
         total = value;
@@ -234,6 +265,7 @@ void listen_to_peers(NcclState& state) {
 // As in NCCL, this lasts until all graphs that hold the communicator's operations are gone.
 ncclResult_t end_communicator(ncclComm_t comm) {
   Lock lock = begin_call();
+  if (comm->state->threads_inside > 0) die("a communicator ends while a thread is inside NCCL");
   comm->state->aborted = true;
   comm->state->in_progress = nullptr;
   while (comm->state->graphs.use_count() > 1) {
@@ -251,11 +283,12 @@ ncclResult_t end_communicator(ncclComm_t comm) {
 }  // namespace emulator
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = emulator::has_fault("other_nccl") ? 22105 : 22809;
+  *version = emulator::nccl_version();
   return ncclSuccess;
 }
 
 const char* ncclGetErrorString(ncclResult_t status) {
+  if (status == ncclUnhandledCudaError) return "unhandled cuda error";
   return status == ncclRemoteError ? "remote process exited or there was a network error"
                                    : "invalid usage";
 }
@@ -264,6 +297,7 @@ const char* ncclGetLastError(ncclComm_t) { return ""; }
 
 // The region has no name, so nothing is left behind when a rank is killed.
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  if (emulator::has_fault("nccl_without_network")) return ncclInvalidUsage;
   const int file = memfd_create("emulated-nccl", MFD_CLOEXEC);
   if (file < 0 || ftruncate(file, sizeof(emulator::NcclRegion)) != 0) return ncclSystemError;
   *id = {};
@@ -274,18 +308,21 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   using namespace emulator;
-  if (config->blocking != 0 || ranks > kMaxRanks)
-    die("only small non-blocking communicators are emulated");
+  if (ranks > kMaxRanks) die("only small communicators are emulated");
+  if (has_fault("mig")) return ncclInvalidUsage;
+  if (has_fault("killed_in_nccl") && rank == 1) raise(SIGKILL);
   const int file = open(id.internal, O_RDWR | O_CLOEXEC);
   void* mapped = mmap(nullptr, sizeof(NcclRegion), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (mapped == MAP_FAILED) return ncclSystemError;
   close(file);
 
-  const Lock lock = begin_call();
+  Lock lock = begin_call();
   const auto state = std::make_shared<NcclState>();
   NcclRegion* region = state->region = static_cast<NcclRegion*>(mapped);
   state->rank = rank;
   state->ranks = ranks;
+  const char* forced = std::getenv("NCCL_COMM_BLOCKING");
+  state->blocks = forced != nullptr ? *forced == '1' : config->blocking != 0;
   const char* host = std::getenv("NCCL_HOSTID");
   region->identity[rank] =
       std::hash<std::string_view>()(host != nullptr ? host : "") + current_card();
@@ -297,12 +334,13 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
     return shared ? ncclInvalidUsage : ncclSuccess;
   };
   *comm = new ncclComm{state, std::thread(listen_to_peers, std::ref(*state))};
-  return ncclInProgress;
+  return leave_call(*state, lock);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
   const auto lock = emulator::begin_call();
   emulator::NcclState& state = *comm->state;
+  if (state.threads_inside > 0) emulator::die("two threads are inside NCCL");
   *status = state.in_progress ? state.in_progress() : ncclSuccess;
   if (*status != ncclInProgress) state.in_progress = nullptr;
   if (state.broken && emulator::has_fault("nccl_breaks")) {
@@ -313,11 +351,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  const auto lock = emulator::begin_call();
+  auto lock = emulator::begin_call();
   comm->state->in_progress = [comm] {
     return emulator::advance_owner(comm->state.get()) ? ncclInProgress : ncclSuccess;
   };
-  return ncclInProgress;
+  return emulator::leave_call(*comm->state, lock);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return emulator::end_communicator(comm); }

@@ -1,6 +1,7 @@
 // Which card each rank takes, that it touches no other, and what it says when it cannot have one.
 // Only the emulator can show these; and planted bugs show that it would.
 #include <csignal>
+#include <list>
 #include <sstream>
 
 #include "lockstep/kernels/gpu.h"
@@ -148,6 +149,86 @@ TEST_F(GpuPlacement, WithoutOneNcclRanksReduceThroughTheHost) {
   }
 }
 
+const Env kOldNccl{{"EMULATOR_NCCL", "22304"}};
+
+TEST_F(GpuPlacement, AnOldNcclLeavesNoContextOnCardZero) {
+  for (const Args& words : {Args{"train", "graph"}, Args{"separate_messages", ""}}) {
+    const auto outcomes = GpuJob(cards(2), 2, words[0], {words[1]}, kOldNccl).finish();
+    expect_one_card_each(outcomes, {0, 1});
+    EXPECT_TRUE(contains(outcomes[1].out, {"back end nccl"}));
+  }
+}
+
+TEST_F(GpuPlacement, ARankThatDiesWhileNcclBlocksIsNamed) {
+  for (Env env : {Env{}, kOldNccl, Env{{"NCCL_COMM_BLOCKING", "1"}}}) {
+    env["EMULATOR_FAULT"] = "killed_in_nccl";
+    expect_refusal({GpuJob(cards(2), 2, "report", {}, env).wait()[0]}, {"error: rank 1"});
+  }
+}
+
+// With three ranks, NCCL's own mean would round a third.
+TEST_F(GpuPlacement, NcclGivesTheCpusResultsAtThreeRanks) {
+  EXPECT_TRUE(contains(GpuJob(cards(3), 3, "collectives").finish()[0].out, {"back end nccl"}));
+}
+
+// As `srun --gpus-per-task=1` starts them: each task sees one card, and calls it 0.
+std::vector<Outcome> run_slurm_tasks(const Machine& machine, const Env& shared) {
+  const TempDir folder;
+  std::list<Process> tasks;
+  for (const char* task : {"0", "1"}) {
+    Env env = shared;
+    env.insert({{"SLURM_PROCID", task},
+                {"SLURM_LOCALID", task},
+                {"SLURM_STEP_NUM_TASKS", "2"},
+                {"SLURM_STEP_NUM_NODES", "1"},
+                {"SLURM_JOB_ID", "7"},
+                {"SLURM_STEP_ID", "0"},
+                {"TMPDIR", folder.path()},
+                {"CUDA_VISIBLE_DEVICES", task}});
+    tasks.emplace_back(Args{machine.program("gpu_rank"), "cpu_inputs", folder.path()},
+                       machine.env(env));
+  }
+  return {tasks.front().wait(), tasks.back().wait()};
+}
+
+TEST_F(GpuPlacement, SlurmTasksWithACardEachUseNcclOrAreToldWhyNot) {
+  for (const Env& version : {Env{}, kOldNccl}) {
+    for (const auto& [fault, notice] :
+         {std::pair{"", ""},
+          std::pair{"nccl_cannot_reach", "NCCL does not connect: on rank 1, ncclAllReduce failed"},
+          std::pair{"nccl_without_network", "on rank 0, ncclGetUniqueId failed"},
+          std::pair{"mig", "through the host: the GPU is a MIG slice"}}) {
+      Env env = version;
+      env["EMULATOR_FAULT"] = fault;
+      const auto outcomes = run_slurm_tasks(cards(2), env);
+      expect_one_card_each(outcomes, {0, 1});
+      EXPECT_TRUE(contains(outcomes[0].err, {notice}));
+      for (const Outcome& outcome : outcomes) {
+        EXPECT_EQ(outcome.code, 0) << outcome;
+        EXPECT_TRUE(
+            contains(outcome.out, {"output on cuda", *fault ? "back end shm" : "back end nccl"}));
+      }
+    }
+  }
+  expect_refusal(run_slurm_tasks(cards(2), {{"EMULATOR_FAULT", "nccl_cannot_reach"},
+                                            {"LOCKSTEP_BACKEND", "nccl"}}),
+                 {"NCCL does not connect: on rank 1"});
+}
+
+TEST_F(GpuPlacement, IsolatedRanksMayLeaveTheirDevicesToAuto) {
+  const TempDir folder;
+  Env env = cards(2).env({{"LOCKSTEP_DEVICES", "auto"}});
+  env["CUDA_VISIBLE_DEVICES"] = "0,1";
+  const Outcome outcome =
+      run({cards(2).program("lockstep"), "run", "--nproc", "2", "--isolate-gpus",
+           cards(2).program("gpu_rank"), "cpu_inputs", folder.path()},
+          env);
+  EXPECT_EQ(outcome.code, 0) << outcome;
+  EXPECT_TRUE(contains(outcome.out, {"[rank 1] device cuda:0", "[rank 1] back end nccl"}));
+  EXPECT_TRUE(contains(outcome.err, {"[rank 1] emulator: context on card 1"}));
+  EXPECT_FALSE(contains(outcome.err, {"[rank 1] emulator: context on card 0"}));
+}
+
 TEST_F(GpuPlacement, CublasIsNeededOnlyByLargeProducts) {
   const Env env = cards(1).env({{"EMULATOR_FAULT", "without_libcublas.so.13"}});
   EXPECT_EQ(run({cards(1).program("toy_ddp")}, env).code, 0);
@@ -208,6 +289,12 @@ TEST_F(PlantedBug, AnUnboundThreadLeavesAContextOnCardZero) {
           .wait();
   EXPECT_EQ(cards_touched(outcomes[1]), (Cards{1, 0})) << outcomes[1];
   EXPECT_TRUE(contains(outcomes[1].err, {"has contexts on GPUs 0 and 1"}));  // Real cards' check.
+}
+
+TEST_F(PlantedBug, AnOldNcclThatDoesNotBlockLeavesAContextOnCardZero) {
+  Env env = kOldNccl;
+  env["NCCL_COMM_BLOCKING"] = "0";
+  EXPECT_EQ(cards_touched(set_up(2, 2, env)[1]), (Cards{1, 0}));
 }
 
 TEST_F(PlantedBug, AMissingStreamWaitChangesTheResult) {

@@ -85,6 +85,11 @@ TEST(Launcher, IsolatesGpus) {
   EXPECT_TRUE(contains(
       run(command, {{"CUDA_VISIBLE_DEVICES", "7,6,5,4"}, {"LOCKSTEP_DEVICES", "3,1,2"}}).out,
       {"[rank 0] <4>", "[rank 1] <6>", "[rank 2] <5>"}));
+  for (const char* visible : {"4,5", "4,5,", "4,5,-1,6"}) {
+    EXPECT_TRUE(contains(
+        run(command, {{"CUDA_VISIBLE_DEVICES", visible}, {"LOCKSTEP_DEVICES", "auto"}}).out,
+        {"[rank 0] <4>", "[rank 1] <5>", "[rank 2] <4>"}));
+  }
   EXPECT_EQ(occurrences(run(command, {{"CUDA_VISIBLE_DEVICES", ""}}).out, "<>"), 3);
   EXPECT_EQ(run(command, {{"CUDA_VISIBLE_DEVICES", "0"}, {"LOCKSTEP_DEVICES", "4"}}).code, 2);
 }

@@ -6,6 +6,7 @@
 
 enum ncclResult_t {
   ncclSuccess,
+  ncclUnhandledCudaError,
   ncclSystemError,
   ncclInvalidUsage,
   ncclRemoteError,
