@@ -1,0 +1,6 @@
+if(NOT LOCKSTEP_APPS)
+  return()
+endif()
+
+lockstep_test(examples_test *.cpp)
+add_dependencies(examples_test example_vae example_dcgan example_lstm example_contrastive)
