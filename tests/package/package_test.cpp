@@ -1,6 +1,7 @@
 // A program outside the checkout builds against Lockstep in each of the ways that docs promise.
 
 #include "tests/support/expect.h"
+#include "tests/support/markdown.h"
 #include "tests/support/process.h"
 
 namespace lockstep::test {
@@ -65,12 +66,29 @@ class Package : public testing::Test {
 
 TEST_F(Package, FindPackageUsesAnInstalledPrefixThatHasMoved) {
   ASSERT_NO_FATAL_FAILURE(install());
-  for (const auto& entry : fs::recursive_directory_iterator(prefix_)) {
+  for (const auto& entry : fs::recursive_directory_iterator(prefix_ + "/include")) {
     EXPECT_NE(entry.path().filename(), "detail");
+  }
+  for (const auto& entry : fs::recursive_directory_iterator(prefix_)) {
     if (entry.path().extension() != ".cmake" && entry.path().extension() != ".pc") continue;
     EXPECT_FALSE(contains(read_file(entry.path()), {LOCKSTEP_SOURCE_DIR})) << entry.path();
   }
   build_and_train(CXX_COMPILER, {"-DCMAKE_PREFIX_PATH=" + prefix_});
+}
+
+TEST_F(Package, TheInstalledManualHasNoDeadLinks) {
+  ASSERT_NO_FATAL_FAILURE(install());
+  int checked = 0;
+  for (const auto& entry : fs::recursive_directory_iterator(prefix_)) {
+    const fs::path& page = entry.path();
+    if (page.extension() != ".md") continue;
+    for (const std::string& link : relative_links_in(read_page(page).prose)) {
+      const fs::path target = page.parent_path() / link.substr(0, link.find('#'));
+      EXPECT_TRUE(exists(target)) << page << " links to " << link;
+      ++checked;
+    }
+  }
+  EXPECT_GT(checked, 100);
 }
 
 TEST_F(Package, ClangUsesTheTarball) {

@@ -4,10 +4,10 @@
 #include <cstdio>
 #include <map>
 #include <set>
-#include <sstream>
 
 #include "tests/support/expect.h"
 #include "tests/support/files.h"
+#include "tests/support/markdown.h"
 
 namespace lockstep::test {
 namespace {
@@ -37,16 +37,9 @@ std::vector<fs::path> all_pages() {
   return pages;
 }
 
-std::vector<std::string> unindented_lines(const fs::path& file) {
-  std::vector<std::string> lines;
-  std::istringstream text(read_file(kRoot / file));
-  for (std::string line; std::getline(text >> std::ws, line);) lines.push_back(line);
-  return lines;
-}
-
 std::vector<std::string> includes_of(const fs::path& file) {
   std::vector<std::string> names;
-  for (const std::string& line : unindented_lines(file)) {
+  for (const std::string& line : unindented_lines(kRoot / file)) {
     if (!line.starts_with("#include")) continue;
     const size_t start = line.find_first_of("<\"") + 1;
     names.push_back(line.substr(start, line.find_first_of(">\"", start) - start));
@@ -187,38 +180,17 @@ TEST(SystemLayer, AloneIncludesTheSystemsHeaders) {
   }
 }
 
-struct Page {
-  std::vector<std::string> prose;
-  std::vector<std::string> cpp_blocks;
-};
-
-Page read_page(const fs::path& file) {
-  Page page;
-  std::string fence;
-  for (const std::string& line : unindented_lines(file)) {
-    if (line.starts_with("```")) {
-      fence = !fence.empty() ? "" : line == "```c++" ? "```cpp" : line;
-      if (fence == "```cpp") page.cpp_blocks.emplace_back("\n");
-    } else if (fence == "```cpp") {
-      page.cpp_blocks.back() += line + "\n";
-    } else if (fence.empty()) {
-      page.prose.push_back(line);
-    }
-  }
-  return page;
-}
-
 TEST(Docs, TakeTheirCodeFromTheSources) {
   std::vector<std::string> folders = kLayers;
   folders.emplace_back("tests");
   std::string code = "\n";
   for (const std::string& folder : folders) {
     for (const fs::path& file : sources_under(folder)) {
-      for (const std::string& line : unindented_lines(file)) code += line + "\n";
+      for (const std::string& line : unindented_lines(kRoot / file)) code += line + "\n";
     }
   }
   for (const fs::path& page : all_pages()) {
-    for (const std::string& block : read_page(page).cpp_blocks) {
+    for (const std::string& block : read_page(kRoot / page).cpp_blocks) {
       EXPECT_NE(code.find(block), std::string::npos) << page << " alone has this code:" << block;
     }
   }
@@ -227,7 +199,7 @@ TEST(Docs, TakeTheirCodeFromTheSources) {
 // As GitHub spells them.
 std::set<std::string> anchors_of(const fs::path& page) {
   std::set<std::string> anchors;
-  for (const std::string& line : read_page(page).prose) {
+  for (const std::string& line : read_page(kRoot / page).prose) {
     if (!line.starts_with('#')) continue;
     std::string anchor;
     for (const unsigned char c : line.substr(line.find(' ') + 1)) {
@@ -239,21 +211,9 @@ std::set<std::string> anchors_of(const fs::path& page) {
   return anchors;
 }
 
-std::vector<std::string> relative_links_in(const std::vector<std::string>& lines) {
-  std::vector<std::string> links;
-  for (const std::string& line : lines) {
-    for (size_t at = line.find("]("); at != std::string::npos; at = line.find("](", at + 1)) {
-      const bool in_code = std::count(line.data(), line.data() + at, '`') % 2 == 1;
-      const std::string link = line.substr(at + 2, line.find(')', at) - at - 2);
-      if (!in_code && link.find("://") == std::string::npos) links.push_back(link);
-    }
-  }
-  return links;
-}
-
 TEST(Docs, LinkToFilesAndHeadingsThatExist) {
   for (const fs::path& page : all_pages()) {
-    for (const std::string& link : relative_links_in(read_page(page).prose)) {
+    for (const std::string& link : relative_links_in(read_page(kRoot / page).prose)) {
       const size_t hash = link.find('#');
       const fs::path target = hash == 0 ? page : page.parent_path() / link.substr(0, hash);
       if (!exists(kRoot / target)) {
