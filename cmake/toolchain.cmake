@@ -20,17 +20,31 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
+# Appends `flag` to the list `options` if the compiler takes it without a warning.
+include(CheckCXXCompilerFlag)
+function(lockstep_add_if_supported options flag)
+  string(MAKE_C_IDENTIFIER LOCKSTEP_SUPPORTS${flag} supported)
+  set(CMAKE_REQUIRED_FLAGS -Werror)
+  set(CMAKE_REQUIRED_QUIET ON)
+  check_cxx_compiler_flag(${flag} ${supported})
+  if(${supported})
+    set(${options} ${${options}} ${flag} PARENT_SCOPE)
+  endif()
+endfunction()
+
 # Where a product and a sum fuse is our choice, not the compiler's: it changes the bits.
-set(cxx_options -ffp-contract=off -fno-semantic-interposition
-                -Wall -Wextra -Wno-missing-field-initializers)
+set(cxx_options -ffp-contract=off)
+lockstep_add_if_supported(cxx_options -fno-semantic-interposition)  # Apple's clang lacks it.
+list(APPEND cxx_options -Wall -Wextra -Wno-missing-field-initializers)
 if(LOCKSTEP_WERROR)
   list(APPEND cxx_options -Werror)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   list(APPEND cxx_options -Wno-restrict)  # GCC 12 warns falsely inside std::string.
 endif()
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_UNITY_BUILD)
-  list(APPEND cxx_options -Wno-subobject-linkage)  # It takes the joined sources for headers.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # It takes the sources that a unity build joins for headers.
+  list(APPEND cxx_options $<$<BOOL:$<TARGET_PROPERTY:UNITY_BUILD>>:-Wno-subobject-linkage>)
 endif()
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   list(APPEND cxx_options -O2)  # Inside a project that chose no build type.

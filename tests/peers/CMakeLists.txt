@@ -2,9 +2,10 @@
 add_custom_target(bench_peers)
 
 add_executable(matmul_peer matmul_peer.cpp)
-target_link_libraries(matmul_peer PRIVATE lockstep fmt::fmt Eigen3::Eigen)
-target_compile_options(matmul_peer PRIVATE -O3 -march=native -Wno-uninitialized
-                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+target_link_libraries(matmul_peer PRIVATE lockstep ${LOCKSTEP_FMT} ${LOCKSTEP_EIGEN})
+set(options -O3 -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+lockstep_add_if_supported(options -march=native)  # Apple's clang may lack it on Arm.
+target_compile_options(matmul_peer PRIVATE ${options})
 add_dependencies(bench_peers matmul_peer)
 
 if(LOCKSTEP_MPI)

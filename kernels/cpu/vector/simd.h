@@ -83,12 +83,14 @@ LOCKSTEP_INLINE float lane_sum(Vec x) { return packet::predux(x.lanes); }
 LOCKSTEP_INLINE Vec abs_of(Vec x) { return packet::pabs(x.lanes); }
 LOCKSTEP_INLINE Vec sqrt_of(Vec x) { return packet::psqrt(x.lanes); }
 LOCKSTEP_INLINE Vec log_of(Vec x) { return packet::plog(x.lanes); }
+#if EIGEN_VERSION_AT_LEAST(3, 4, 90)
+LOCKSTEP_INLINE Vec log1p_of(Vec x) { return packet::plog1p(x.lanes); }
+#else  // Only x86 has plog1p there.
 LOCKSTEP_INLINE Vec log1p_of(Vec x) { return packet::generic_plog1p(x.lanes); }
+#endif
 LOCKSTEP_INLINE Vec sin_of(Vec x) { return packet::psin(x.lanes); }
 LOCKSTEP_INLINE Vec cos_of(Vec x) { return packet::pcos(x.lanes); }
-LOCKSTEP_INLINE Vec tanh_of(Vec x) {
-  return select(is_number(x), packet::generic_fast_tanh_float(x.lanes), x);
-}
+LOCKSTEP_INLINE Vec tanh_of(Vec x) { return select(is_number(x), packet::ptanh(x.lanes), x); }
 
 // Eigen's stops at a denormal, and a masked score must give an exact zero.
 LOCKSTEP_INLINE Vec exp_of(Vec x) {
