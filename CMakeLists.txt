@@ -2,10 +2,11 @@ cmake_minimum_required(VERSION 3.22)
 project(lockstep VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "A small C++20 training engine with distributed data parallelism")
 
-option(LOCKSTEP_APPS "Build toy_ddp, the lockstep command and the lessons" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_APPS "Build toy_ddp, lockstep, the lessons and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_TESTS "Build the tests" OFF)
 option(LOCKSTEP_CUDA "Build the CUDA and NCCL back ends if the toolkit is found" ON)
 option(LOCKSTEP_MPI "Build the MPI back end if MPI is found" ON)
+option(LOCKSTEP_AVX "On x86-64, build the AVX2 and AVX-512 kernels beside the baseline" ON)
 option(LOCKSTEP_PORTABLE "Use the POSIX fallbacks in place of Linux-only calls" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
 set(LOCKSTEP_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
@@ -32,7 +33,9 @@ lockstep_library(lockstep)
 add_library(lockstep::lockstep ALIAS lockstep)
 include(cmake/cuda.cmake)
 
-if(LOCKSTEP_APPS)
+if(LOCKSTEP_DEMO)  # Set by the preset of that name.
+  include(cmake/demo.cmake)
+elseif(LOCKSTEP_APPS)
   add_subdirectory(apps)
   add_subdirectory(tests/peers EXCLUDE_FROM_ALL)  # `./dev bench` needs them, with tests off too.
 endif()

@@ -29,12 +29,15 @@ endfunction()
 
 find_package(Threads REQUIRED)
 
-find_package(Eigen3 3.4 QUIET NO_MODULE)
-if(NOT TARGET Eigen3::Eigen)
+# Eigen 5 refuses a request for 3.4, and 3.4.0 one for a range.
+find_package(Eigen3 QUIET NO_MODULE)
+set(LOCKSTEP_EIGEN Eigen3::Eigen)
+if(NOT TARGET Eigen3::Eigen OR (Eigen3_FOUND AND Eigen3_VERSION VERSION_LESS 3.4))
   lockstep_fetch(Eigen libeigen3-dev
     https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz
     8586084f71f9bde545ee7fa6d00288b264a2b7ac3607b974e54d13e7162c1c72)
-  lockstep_import_headers(Eigen3::Eigen ${source})
+  set(LOCKSTEP_EIGEN lockstep_eigen)
+  lockstep_import_headers(lockstep_eigen ${source})
 endif()
 
 if(NOT TARGET nlohmann_json::nlohmann_json)
@@ -72,7 +75,7 @@ if(NOT TARGET ZLIB::ZLIB)
   target_compile_definitions(lockstep_zlib PRIVATE HAVE_UNISTD_H)
 endif()
 
-if(LOCKSTEP_APPS)
+if(LOCKSTEP_APPS OR LOCKSTEP_DEMO)
   find_package(CLI11 2.1 QUIET)
   if(NOT TARGET CLI11::CLI11)
     lockstep_fetch(CLI11 libcli11-dev
@@ -80,7 +83,9 @@ if(LOCKSTEP_APPS)
       26291377e892ba0e5b4972cdfd4a2ab3bf53af8dac1f4ea8fe0d1376b625c8cb)
     lockstep_import_headers(CLI11::CLI11 ${source}/include)
   endif()
+endif()
 
+if(LOCKSTEP_APPS)
   # For the tokenizer. Debian's PCRE2 has no CMake config.
   find_path(LOCKSTEP_PCRE2_INCLUDE_DIR pcre2.h)
   find_library(LOCKSTEP_PCRE2_LIBRARY pcre2-8)

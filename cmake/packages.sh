@@ -11,7 +11,7 @@ cmake         tool    cmake             cmake                 cmake             
 make          tool    make              make                  make              make          -
 eigen         library eigen3/Eigen/Core libeigen3-dev         eigen3-devel      eigen         eigen
 cli11         library CLI/CLI.hpp       libcli11-dev          cli11-devel       cli11         cli11
-fmt           library fmt/core.h        libfmt-dev            fmt-devel         fmt           fmt
+fmt           library fmt/format.h      libfmt-dev            fmt-devel         fmt           fmt
 json          library nlohmann/json.hpp nlohmann-json3-dev    json-devel        nlohmann-json nlohmann-json
 zlib          library zlib.h            zlib1g-dev            zlib-devel        zlib          -
 pcre2         library pcre2.h           libpcre2-dev          pcre2-devel       pcre2         pcre2
@@ -87,11 +87,9 @@ as_root() {
   fi
 }
 
-install_packages() {
+install_together() {
   case $(package_manager) in
     apt-get)
-      # One unreachable source fails the update, though the others will do.
-      as_root apt-get update -qq || true
       as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
       ;;
     dnf) as_root dnf install -y "$@" ;;
@@ -99,6 +97,23 @@ install_packages() {
     brew) brew install "$@" ;;
     *) return 1 ;;
   esac >&2
+}
+
+# Installs as many of the packages as it can.
+install_packages() {
+  local package
+  say "installing $*"
+  case $(package_manager) in
+    brew) ;;
+    "") return 0 ;;
+    *) as_root true || return 0 ;;  # Or a refused password would be asked for once per package.
+  esac
+  # One unreachable source fails the update, though the others will do.
+  if [[ $(package_manager) == apt-get ]]; then as_root apt-get update -qq >&2 || true; fi
+  if install_together "$@" || (($# == 1)); then return 0; fi
+  # A package manager installs nothing if it lacks one name.
+  say "trying them one at a time"
+  for package in "$@"; do install_together "$package" || true; done
 }
 
 # missing KIND NAME...: the packages of that kind that are among the names and not installed.
@@ -121,24 +136,34 @@ missing() {
 # need NAME...: installs what is missing. Fails only if a tool cannot be had.
 need() {
   local packages lacking
-  read -ra packages <<<"$(missing tool "$@")$(missing library "$@")"
-  if ((${#packages[@]})); then
-    say "installing ${packages[*]}"
-    install_packages "${packages[@]}" || true
-    lacking=$(missing tool "$@")
-    if [[ -n $lacking ]]; then
-      say "could not install these, and cannot go on without them: $lacking"
-      say "install them with your package manager, as root, and run this again"
-      return 1
-    fi
-    lacking=$(missing library "$@")
-    if [[ -n $lacking ]]; then say "could not install ${lacking% }; CMake will download them"; fi
+  read -ra packages <<<"$(missing tool "$@")$(missing library "$@")$(missing extra "$@")"
+  if ((${#packages[@]} == 0)); then return; fi
+  install_packages "${packages[@]}"
+  lacking=$(missing tool "$@")
+  if [[ -n $lacking ]]; then
+    say "could not install these, and cannot go on without them: $lacking"
+    say "install them with your package manager, as root, and run this again"
+    return 1
   fi
-  read -ra packages <<<"$(missing extra "$@")"
-  if ((${#packages[@]})); then
-    say "installing ${packages[*]}"
-    install_packages "${packages[@]}" || say "going on without ${packages[*]}"
+  lacking=$(missing library "$@")
+  if [[ -n $lacking ]]; then say "could not install ${lacking% }; CMake will download them"; fi
+  lacking=$(missing extra "$@")
+  if [[ -n $lacking ]]; then say "going on without ${lacking% }"; fi
+}
+
+# conda_forge FOLDER PACKAGE...: installs the newest releases there, unless the folder has them.
+conda_forge() {
+  local folder=$1 tool
+  shift
+  if [[ -f $folder/.asked-for && $(<"$folder/.asked-for") == "$*" ]]; then return; fi
+  if ! tool=$(command -v micromamba || command -v mamba || command -v conda); then
+    say "install micromamba, mamba or conda, to get these from conda-forge: $*"
+    return 1
   fi
+  say "installing from conda-forge, in $folder: $*"
+  rm -rf "$folder"
+  "$tool" create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "$@" >&2 &&
+    echo "$*" >"$folder/.asked-for"
 }
 
 sha256() { if command -v sha256sum >/dev/null; then sha256sum; else shasum -a 256; fi; }

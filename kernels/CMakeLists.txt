@@ -1,8 +1,10 @@
 lockstep_sources(lockstep_core *.cpp detail/*.cpp cpu/*.cpp os/file.cpp os/loader.cpp os/process.cpp
                  os/system.cpp)
 # At -O2, GCC vectorizes only loops whose length it knows.
-set_source_files_properties(cpu/strided.cpp cpu/indexing.cpp DIRECTORY ${PROJECT_SOURCE_DIR}
-                            PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+if(NOT LOCKSTEP_DEMO)
+  set_source_files_properties(cpu/strided.cpp cpu/indexing.cpp DIRECTORY ${PROJECT_SOURCE_DIR}
+                              PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+endif()
 
 # cpu/vector/ is compiled once per instruction set. Each copy has its own namespace, and its own
 # name for Eigen's, so that the linker cannot hand one variant's inline function to another.
@@ -11,7 +13,7 @@ macro(lockstep_cpu_variant name)
   add_library(lockstep_${name} OBJECT)
   lockstep_sources(lockstep_${name} cpu/vector/*.cpp)
   target_include_directories(lockstep_${name} PRIVATE ${LOCKSTEP_INCLUDE_DIR})
-  target_link_libraries(lockstep_${name} PRIVATE Eigen3::Eigen)
+  target_link_libraries(lockstep_${name} PRIVATE ${LOCKSTEP_EIGEN})
   target_compile_definitions(lockstep_${name} PRIVATE
     LOCKSTEP_VARIANT=${name} Eigen=Eigen_lockstep_${name} EIGEN_FAST_MATH=0 EIGEN_NO_IO)
   target_compile_options(lockstep_${name} PRIVATE -O2 -Wno-ignored-attributes ${ARGN})
@@ -19,7 +21,7 @@ macro(lockstep_cpu_variant name)
 endmacro()
 
 lockstep_cpu_variant(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+if(LOCKSTEP_AVX AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   lockstep_cpu_variant(avx2 -mavx2 -mfma)
   # GCC 12 warns of the deliberately undefined vectors in its own AVX-512 headers.
   lockstep_cpu_variant(avx512 -mavx512f -mavx512dq -mfma

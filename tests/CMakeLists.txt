@@ -1,5 +1,9 @@
 # Tests spend their time in the library, so their own code is built for compile speed.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+if(CMAKE_BUILD_TYPE STREQUAL Release)
+  set(CMAKE_UNITY_BUILD ON)  # GoogleTest's headers take longer than most files of tests.
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 include(GoogleTest)
 set(test_timeout 300)  # Seconds. A suite may set its own.

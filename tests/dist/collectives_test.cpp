@@ -55,7 +55,12 @@ TEST_P(OverTransport, TheBenchmarkPrintsALinePerSize) {
 }
 
 TEST_P(OverTransport, AllReduceGivesEveryRankTheSameBits) {
-  for (int ranks = 1; ranks <= 8; ++ranks) {
+#ifdef __SANITIZE_THREAD__
+  const int most_ranks = 3;  // It sees races within a process only, and 25 MiB are slow under it.
+#else
+  const int most_ranks = 8;
+#endif
+  for (int ranks = 1; ranks <= most_ranks; ++ranks) {
     const auto outcomes = Ranks(ranks, scenario({"sizes"}), env()).wait();
     ASSERT_TRUE(all_succeeded(outcomes, {"auto 6553600"})) << ranks << " ranks";
     for (const Outcome& outcome : outcomes) EXPECT_EQ(outcome.out, outcomes[0].out);
