@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "lockstep/kernels/error.h"
 
 namespace lockstep {
@@ -9,7 +11,7 @@ namespace lockstep {
 template <class Kind = Error, class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(fmt::format_string<Args...> format,
                                                  Args&&... args) {
-  throw Kind(fmt::vformat(format, fmt::make_format_args(args...)));
+  throw Kind(fmt::format(format, std::forward<Args>(args)...));
 }
 
 }  // namespace lockstep
