@@ -12,10 +12,10 @@ namespace lockstep::kernels {
 // it is rounded.
 LOCKSTEP_INLINE void make_normal(float* values) {
   for (int j = 0; j < 4; j += 2) {
-    const double radius = sqrt(-2 * log(1.0 - values[j]));
+    const double radius = ::sqrt(-2 * ::log(1.0 - values[j]));
     const double angle = 2 * 3.141592653589793 * values[j + 1];
-    values[j] = static_cast<float>(radius * cos(angle));
-    values[j + 1] = static_cast<float>(radius * sin(angle));
+    values[j] = static_cast<float>(radius * ::cos(angle));
+    values[j + 1] = static_cast<float>(radius * ::sin(angle));
   }
 }
 

@@ -1,4 +1,7 @@
 // Models and optimizers that change during a run or between two, and optimizers of one's own.
+#include <algorithm>
+#include <cmath>
+
 #include "tests/support/lion.h"
 #include "tests/support/notices.h"
 #include "tests/training/harness.h"

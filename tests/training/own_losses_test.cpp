@@ -1,5 +1,7 @@
 // Losses that draw noise, couple rows or lay them out in another way: each gives one process's
 // result, or says that it cannot.
+#include <algorithm>
+
 #include "tests/support/notices.h"
 #include "tests/training/harness.h"
 

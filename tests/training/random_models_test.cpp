@@ -1,5 +1,7 @@
 // Whatever model is built from the library's layers, exact mode gives it the same bytes at any rank
 // count, across a resume, and with recomputation.
+#include <algorithm>
+
 #include "tests/support/lion.h"
 #include "tests/support/notices.h"
 #include "tests/training/harness.h"
