@@ -1,11 +1,12 @@
-// One step of an LSTM, after its matrix products. A thread takes one cell.
+// An LSTM's recurrence: at each time one matrix product, and a kernel in which a thread takes a
+// cell.
 #include "lockstep/kernels/cuda/launch.cuh"
 #include "lockstep/kernels/detail/lstm.h"
 
 namespace lockstep::kernels::cuda {
 namespace {
 
-// The four gates of cell n, which are written back at the end of its turn.
+// The four gates of cell n.
 class CellGates {
  public:
   LOCKSTEP_DEVICE CellGates(float* gates, int64_t width, int64_t n)
@@ -38,9 +39,21 @@ LOCKSTEP_KERNEL lstm_cell_kernel(Rows rows, float* gates, const float* old_cell,
   }
 }
 
-void lstm_cell(const Context& context, Rows rows, float* gates, const float* old_cell, float* cell,
-               float* hidden) {
-  launch(context, rows.count * rows.width, lstm_cell_kernel, rows, gates, old_cell, cell, hidden);
+void lstm_forward(const Context& context, const Lstm& lstm) {
+  const int64_t rows = lstm.rows.count, width = lstm.rows.width, step = rows * width;
+  for (int64_t at = 0; at < lstm.times * step; at += step) {
+    float* gates = lstm.gates + 4 * at;
+    multiply(context, {rows,
+                       4 * width,
+                       width,
+                       {lstm.hidden + at, width},
+                       {lstm.weight, width, true},
+                       {gates, true},
+                       4 * width,
+                       4 * step});
+    launch(context, step, lstm_cell_kernel, lstm.rows, gates, lstm.cells + at,
+           lstm.cells + at + step, lstm.hidden + at + step);
+  }
 }
 
 LOCKSTEP_KERNEL lstm_cell_backward_kernel(Rows rows, float* gates, const float* old_cell,
@@ -53,17 +66,28 @@ LOCKSTEP_KERNEL lstm_cell_backward_kernel(Rows rows, float* gates, const float* 
   }
 }
 
-void lstm_cell_backward(const Context& context, Rows rows, float* gates, const float* old_cell,
-                        const float* cell, const float* dhidden, float* dcell) {
-  launch(context, rows.count * rows.width, lstm_cell_backward_kernel, rows, gates, old_cell, cell,
-         dhidden, dcell);
+void lstm_backward(const Context& context, const Lstm& lstm, float* dhidden, float* dcell) {
+  const int64_t rows = lstm.rows.count, width = lstm.rows.width, step = rows * width;
+  for (int64_t at = (lstm.times - 1) * step; at >= 0; at -= step) {
+    float* gates = lstm.gates + 4 * at;
+    launch(context, step, lstm_cell_backward_kernel, lstm.rows, gates, lstm.cells + at,
+           lstm.cells + at + step, dhidden + at + step, dcell);
+    multiply(context, {rows,
+                       width,
+                       4 * width,
+                       {gates, 4 * width},
+                       {lstm.weight, width},
+                       {dhidden + at, true},
+                       width,
+                       step});
+  }
 }
 
 }  // namespace
 
 void add_lstm(Table& table) {
-  table.lstm_cell = lstm_cell;
-  table.lstm_cell_backward = lstm_cell_backward;
+  table.lstm = lstm_forward;
+  table.lstm_backward = lstm_backward;
 }
 
 }  // namespace lockstep::kernels::cuda

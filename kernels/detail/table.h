@@ -99,6 +99,16 @@ struct Sort {
   DType dtype;  // f32 or i64.
 };
 
+// The part of an LSTM layer that must go one time after another.
+struct Lstm {
+  int64_t times;
+  Rows rows;
+  const float* weight;  // [4 width, width]
+  // [times, rows, 4 width]. Forward adds the hidden state's product, and leaves the activations.
+  float* gates;
+  float *hidden, *cells;  // [times + 1, rows, width], of which forward is given the first.
+};
+
 struct LayerNorm {
   Rows rows;
   float eps;
@@ -195,11 +205,10 @@ struct Table {
   void (*dropout)(C, const Dropout&, const float* x, Output y);
   void (*noise)(C, const Noise&, void* out);
 
-  // One step of an LSTM. `gates` has rows four times as wide as the rest, and gets its activations.
-  void (*lstm_cell)(C, Rows, float* gates, const float* old_cell, float* cell, float* hidden);
-  // Turns those activations into their inputs' gradient, and `dcell` into that of `old_cell`.
-  void (*lstm_cell_backward)(C, Rows, float* gates, const float* old_cell, const float* cell,
-                             const float* dhidden, float* dcell);
+  void (*lstm)(C, const Lstm&);
+  // Turns the gates into their inputs' gradient. `dhidden` is laid out as `hidden` is, and gains
+  // what flows back in time. `dcell` goes from the last cell's gradient to the first one's.
+  void (*lstm_backward)(C, const Lstm&, float* dhidden, float* dcell);
 
   // With a residual, sum = x + residual is written out, and is what gets normalized.
   void (*layer_norm)(C, const LayerNorm&, const float* x, const float* residual, float* sum,

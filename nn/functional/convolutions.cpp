@@ -44,6 +44,32 @@ kernels::Conv opposite_conv(const Shape& x, const Shape& w, const ConvTranspose2
                         options.output_padding.width, options.dilation.width)};
 }
 
+// The input gradient of that convolution, whose own input gradient is the convolution itself.
+Tensor run_backwards(const kernels::Conv& conv, const Tensor& input, const Tensor& weight) {
+  using namespace lockstep::detail;
+  const Tensor x = dense("conv_transpose2d", input),
+               w = dense("conv_transpose2d", "weight", weight, input);
+  const Tensor y =
+      empty({conv.batch, conv.in_channels, conv.y.in, conv.x.in}, DType::f32, x.device());
+  if (conv.batch > 0) {
+    kernels::run(x.device(), &Table::conv_backward, conv, floats(y), floats(w), floats(x),
+                 {floats(y)}, {}, {});
+  }
+  return record("conv_transpose2d", y, {input, weight},
+                [conv, x = Saved(x), w = Saved(w)](const Tensor& dy, Gradients& dx) {
+                  const Tensor gradient = raw::contiguous(dy), dinput = empty_like(*x);
+                  if (conv.batch > 0 && dx.wanted(0)) {
+                    kernels::run(dy.device(), &Table::conv, conv, floats(gradient), floats(*w),
+                                 nullptr, Activation::none, floats(dinput));
+                  }
+                  dx.add(0, dinput);
+                  if (conv.batch == 0) return dx.add(1, zeros_like(*w));
+                  if (!dx.wanted(1)) return;
+                  kernels::run(dy.device(), &Table::conv_backward, conv, floats(gradient),
+                               floats(*w), floats(*x), {}, output(dx, 1), {});
+                });
+}
+
 }  // namespace
 
 Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias,
@@ -57,32 +83,19 @@ Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias,
       .squeeze(2);
 }
 
-// It is the input gradient of a plain convolution, and its own input gradient is that convolution.
-Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
                         const ConvTranspose2dOptions& options) {
-  using namespace lockstep::detail;
-  constexpr const char* kName = "conv_transpose2d";
-  const kernels::Conv conv = opposite_conv(input.shape(), weight.shape(), options);
-  const Tensor x = dense(kName, input), w = dense(kName, "weight", weight, input);
-  dense_vector(kName, "bias", bias, conv.in_channels, input);
-  Tensor y = empty({conv.batch, conv.in_channels, conv.y.in, conv.x.in}, DType::f32, x.device());
-  if (conv.batch > 0) {
-    kernels::run(x.device(), &Table::conv_backward, conv, floats(y), floats(w), floats(x),
-                 {floats(y)}, {}, {});
-  }
-  y = record(kName, y, {input, weight},
-             [conv, x = Saved(x), w = Saved(w)](const Tensor& dy, Gradients& dx) {
-               const Tensor gradient = raw::contiguous(dy), dinput = empty_like(*x);
-               if (conv.batch > 0 && dx.wanted(0)) {
-                 kernels::run(dy.device(), &Table::conv, conv, floats(gradient), floats(*w),
-                              nullptr, Activation::none, floats(dinput));
-               }
-               dx.add(0, dinput);
-               if (conv.batch == 0) return dx.add(1, zeros_like(*w));
-               if (!dx.wanted(1)) return;
-               kernels::run(dy.device(), &Table::conv_backward, conv, floats(gradient), floats(*w),
-                            floats(*x), {}, output(dx, 1), {});
-             });
+  const kernels::Conv conv = opposite_conv(x.shape(), weight.shape(), options);
+  lockstep::detail::dense_vector("conv_transpose2d", "bias", bias, conv.in_channels, x);
+  // A generator's first layer spreads one pixel over the kernel, which is one product for the
+  // batch.
+  const auto spreads = [](const kernels::Axis& axis) {
+    return axis.out == 1 && axis.in == axis.kernel && axis.padding == 0;
+  };
+  const Tensor y = spreads(conv.y) && spreads(conv.x) && conv.groups == 1
+                       ? matmul(x.flatten(1), weight.flatten(1))
+                             .reshape({conv.batch, conv.in_channels, conv.y.in, conv.x.in})
+                       : run_backwards(conv, x, weight);
   return bias.defined() ? y + bias.reshape({conv.in_channels, 1, 1}) : y;
 }
 

@@ -1,8 +1,6 @@
-// Kernels that treat each element alone: the functors of detail/, dropout, an LSTM's cell, and the
-// optimizer.
+// Kernels that treat each element alone: the functors of detail/, dropout, and the optimizer.
 #include "lockstep/kernels/cpu/vector/simd.h"
 #include "lockstep/kernels/cpu/walk.h"
-#include "lockstep/kernels/detail/lstm.h"
 #include "lockstep/kernels/detail/philox.h"
 
 namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
@@ -81,42 +79,6 @@ void dropout(const Context&, const Dropout& shape, const float* x, Output y) {
   });
 }
 
-// Calls body(i, gates, lanes) for each vector of the cells, and writes back what it leaves in
-// gates.
-template <class Body>
-void each_cell(Rows rows, float* gates, const Body& body) {
-  const int64_t width = rows.width;
-  each_row(rows.count, 16 * width, [&](int64_t row) {
-    each_vector(width, [&](int64_t j, auto lanes) LOCKSTEP_LOOP {
-      float* first = gates + 4 * row * width + j;
-      LstmGates<Vec> four{lanes.get(first), lanes.get(first + width), lanes.get(first + 2 * width),
-                          lanes.get(first + 3 * width)};
-      body(row * width + j, four, lanes);
-      lanes.set(first, four.input);
-      lanes.set(first + width, four.forget);
-      lanes.set(first + 2 * width, four.candidate);
-      lanes.set(first + 3 * width, four.output);
-    });
-  });
-}
-
-void lstm_cell(const Context&, Rows rows, float* gates, const float* old_cell, float* cell,
-               float* hidden) {
-  each_cell(rows, gates, [=](int64_t i, LstmGates<Vec>& four, auto lanes) LOCKSTEP_LOOP {
-    Vec state = lanes.get(old_cell + i);
-    lanes.set(hidden + i, four.forward(state));
-    lanes.set(cell + i, state);
-  });
-}
-
-void lstm_cell_backward(const Context&, Rows rows, float* gates, const float* old_cell,
-                        const float* cell, const float* dhidden, float* dcell) {
-  each_cell(rows, gates, [=](int64_t i, LstmGates<Vec>& four, auto lanes) LOCKSTEP_LOOP {
-    lanes.set(dcell + i, four.backward(lanes.get(old_cell + i), lanes.get(cell + i),
-                                       lanes.get(dhidden + i), lanes.get(dcell + i)));
-  });
-}
-
 void update_with_sgd(Segment segment, SgdStep rule, Vec scale) {
   each_element(segment.count, [=](int64_t i, auto lanes) LOCKSTEP_LOOP {
     Vec value = lanes.get(segment.value + i);
@@ -160,8 +122,6 @@ void add_elementwise_kernels(Table& table) {
   table.unary_backward = unary_backward;
   table.binary = binary;
   table.dropout = dropout;
-  table.lstm_cell = lstm_cell;
-  table.lstm_cell_backward = lstm_cell_backward;
   table.update = update;
 }
 
@@ -173,6 +133,7 @@ void add_vector_kernels(Table& table) {
   add_attention_kernels(table);
   add_conv_kernels(table);
   add_pool_kernels(table);
+  add_lstm_kernels(table);
 }
 
 }  // namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT

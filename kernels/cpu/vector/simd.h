@@ -227,5 +227,6 @@ void add_row_kernels(Table& table);
 void add_attention_kernels(Table& table);
 void add_conv_kernels(Table& table);
 void add_pool_kernels(Table& table);
+void add_lstm_kernels(Table& table);
 
 }  // namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT
