@@ -120,7 +120,7 @@ bool Executor::advance(Plan& plan, const Signature& signature) {
 }
 
 bool Executor::transfer(Plan& plan, Step& step, const Signature& signature) {
-  const Direction direction = step.kind == Step::Kind::send ? Direction::send : Direction::receive;
+  const Ready direction = step.kind == Step::Kind::send ? Ready::to_write : Ready::to_read;
   uint64_t& taken = taken_in_pass_[2 * step.peer + static_cast<int>(direction)];
   if (taken == pass_) return false;
 
@@ -130,7 +130,7 @@ bool Executor::transfer(Plan& plan, Step& step, const Signature& signature) {
   const size_t before = step.moved;
   bool held_by_own_send = false;
   Link* link = find_link_(step.peer);
-  if (link != nullptr && direction == Direction::send) {
+  if (link != nullptr && direction == Ready::to_write) {
     send_piece(*link, step, header);
   } else if (link != nullptr) {
     if (step.moved == 0) receive_header(*link, step, header);

@@ -30,7 +30,7 @@ class Executor {
   using LinkFinder = std::function<Link*(int peer)>;
   struct Wait {
     int peer;
-    Direction direction;
+    Ready direction;
     Link* link;
   };
 

@@ -1,7 +1,5 @@
 #include "lockstep/dist/group/group.h"
 
-#include <cstring>
-
 #include "lockstep/dist/backends/backends.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/rendezvous/decisions.h"
@@ -88,36 +86,31 @@ std::vector<std::string> Group::all_gather_text(const std::string& text, CallSit
   // Most texts fit into the first round, beside their length.
   constexpr int64_t kFirstRoundBytes = 248;
   const int64_t ranks = info_.settings.world_size;
-  const auto size = static_cast<int64_t>(text.size());
-  const auto gather = [&](int64_t room) {
-    const int64_t width = room + sizeof size;
-    const Tensor all = empty({ranks, width}, DType::u8), own = empty({width}, DType::u8);
-    std::memset(own.raw_data(), 0, width);
-    std::memcpy(own.raw_data(), &size, sizeof size);
-    text.copy(static_cast<char*>(own.raw_data()) + sizeof size, room);
+  uint64_t longest = 0;
+  // Each rank's length, and as much of its text as there is room for.
+  const auto gather = [&](size_t room) {
+    const auto width = static_cast<int64_t>(sizeof(uint64_t) + room);
+    const Tensor all = empty({ranks, width}, DType::u8), own = zeros({width}, DType::u8);
+    (encode(uint64_t{text.size()}) + text.substr(0, room))
+        .copy(static_cast<char*>(own.raw_data()), width);
     queue_->run({{.count = width, .op = Op::all_gather, .dtype = DType::u8}, site, own, all});
-    return all;
-  };
-  const auto row = [](const Tensor& all, int64_t rank) {
-    const char* start = static_cast<const char*>(all.raw_data()) + rank * all.shape()[1];
-    uint64_t length = 0;
-    std::memcpy(&length, start, sizeof length);
-    return std::pair(start + sizeof length, length);
+    std::vector<std::string> texts;
+    for (std::string_view rest(static_cast<const char*>(all.raw_data()), all.nbytes());
+         !rest.empty(); rest.remove_prefix(room)) {
+      uint64_t length = 0;
+      decode_from(rest, length);
+      longest = std::max(longest, length);
+      texts.emplace_back(rest.substr(0, std::min<uint64_t>(length, room)));
+    }
+    return texts;
   };
 
-  Tensor all = gather(kFirstRoundBytes);
-  uint64_t longest = 0;
-  for (int64_t rank = 0; rank < ranks; ++rank) longest = std::max(longest, row(all, rank).second);
+  std::vector<std::string> texts = gather(kFirstRoundBytes);
   LOCKSTEP_REQUIRE(longest <= static_cast<uint64_t>(kMostBytes / ranks),
                    "all_gather_text: the longest text has {} bytes, but {} ranks may have {} each. "
                    "Gather tensors instead",
                    longest, ranks, kMostBytes / ranks);
-  if (longest > kFirstRoundBytes) all = gather(static_cast<int64_t>(longest));
-  std::vector<std::string> texts;
-  for (int64_t rank = 0; rank < ranks; ++rank) {
-    const auto [start, length] = row(all, rank);
-    texts.emplace_back(start, std::min(length, longest));
-  }
+  if (longest > kFirstRoundBytes) texts = gather(longest);
   return texts;
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <deque>
 #include <string>
 #include <string_view>
@@ -8,33 +7,6 @@
 #include "lockstep/dist/os/io.h"
 
 namespace lockstep::dist::detail {
-
-// Cuts a stream of bytes into lines. One that passes kLongestLine is broken there.
-class LineSplitter {
- public:
-  static constexpr size_t kLongestLine = 1 << 20;
-
-  template <class Take>
-  void feed(std::string_view bytes, Take take) {
-    while (!bytes.empty()) {
-      const size_t length = std::min({bytes.find('\n'), bytes.size(), kLongestLine - line_.size()});
-      line_ += bytes.substr(0, length);
-      if (length == bytes.size()) return;
-      bytes.remove_prefix(length + (bytes[length] == '\n' ? 1 : 0));
-      take(line_);
-      line_.clear();
-    }
-  }
-
-  // Gives up a last line that has no newline.
-  template <class Take>
-  void finish(Take take) {
-    if (!line_.empty()) feed("\n", take);
-  }
-
- private:
-  std::string line_;
-};
 
 // The launcher's standard output and error. Text waits in one queue, so that lines stay whole when
 // both streams lead to one place, and so that a reader that stalls cannot delay a signal.

@@ -21,14 +21,9 @@ constexpr double kSecondInterruptSeconds = 0.5;
 // a deadline passes. Ranks that must stop get SIGTERM, or the launcher's own signal, then SIGKILL.
 class Attempt {
  public:
-  Attempt(const Job& job, SignalQueue& signals, Console& console)
-      : job_(job),
-        signals_(signals),
-        console_(console),
-        history_{.relays_output = job.tag_output} {}
-
-  void start(const Program& program, int restarts) {
-    master_ = choose_master_address(job_);
+  Attempt(const Job& job, const Program& program, int restarts, SignalQueue& signals,
+          Console& console)
+      : job_(job), signals_(signals), console_(console), history_{.relays_output = job.tag_output} {
     if (program.is_lockstep) master_.socket = listen_on(std::move(master_.socket));
     // Any other program may know nothing of the inherited socket, and bind the port itself.
     if (!program.is_lockstep && !kBoundPortsCanBeShared) master_.socket = Handle();
@@ -117,7 +112,7 @@ class Attempt {
   SignalQueue& signals_;
   Console& console_;
   Children children_;  // First, so that its guardian is forked before any descriptor is opened.
-  MasterAddress master_;
+  MasterAddress master_ = choose_master_address(job_);
   std::deque<Worker> workers_;
   History history_;
   Poller poller_;
@@ -131,8 +126,7 @@ class Attempt {
 int run_attempts(const Job& job, const Program& program, Console& console) {
   SignalQueue signals;
   for (int restarts = 0;; ++restarts) {
-    Attempt attempt(job, signals, console);
-    attempt.start(program, restarts);
+    Attempt attempt(job, program, restarts, signals, console);
     const Verdict verdict = judge(attempt.finish());
     console.write(/*is_error=*/true, verdict.report);
     if (!verdict.worth_restarting || restarts == job.max_restarts) return verdict.code;

@@ -7,7 +7,7 @@ namespace {
 
 constexpr size_t kLastLines = 10;
 constexpr size_t kLastLineWidth = 500;
-constexpr size_t kLongestExitReport = 1 << 20;
+constexpr size_t kLongestLine = 1 << 20, kLongestExitReport = 1 << 20;
 // More than a pipe holds, but bounded: a rank's orphan may go on writing for ever.
 constexpr int kReadsAfterExit = 64;
 
@@ -70,13 +70,23 @@ bool Worker::read_from(int source) {
   if (size == 0u) return false;
   const std::string_view bytes(buffer, size.value_or(0));
   if (bytes.empty()) sources_[source] = Handle();
-  if (source == kChannel) {
-    if (received_.size() < kLongestExitReport) received_ += bytes;
-  } else {
-    const auto relay = [&](const std::string& line) { relay_line(source, line); };
-    bytes.empty() ? splitters_[source].finish(relay) : splitters_[source].feed(bytes, relay);
-  }
+  if (source != kChannel) split_lines(source, bytes);
+  if (source == kChannel && received_.size() < kLongestExitReport) received_ += bytes;
   return !bytes.empty();
+}
+
+// No bytes mean the end, where a last line may have no newline. One that is too long is broken.
+void Worker::split_lines(int source, std::string_view bytes) {
+  std::string& line = unfinished_[source];
+  if (bytes.empty() && !line.empty()) bytes = "\n";
+  while (!bytes.empty()) {
+    const size_t length = std::min({bytes.find('\n'), bytes.size(), kLongestLine - line.size()});
+    line += bytes.substr(0, length);
+    if (length == bytes.size()) return;
+    bytes.remove_prefix(length + (bytes[length] == '\n' ? 1 : 0));
+    relay_line(source, line);
+    line.clear();
+  }
 }
 
 void Worker::relay_line(int source, const std::string& line) {
@@ -101,8 +111,7 @@ std::optional<Ending> Worker::reap(Children& children) {
   running_ = false;
   for (int source = 0; source < kSources; ++source) {
     for (int reads = 0; reads < kReadsAfterExit && read_from(source); ++reads) continue;
-    if (source == kChannel) break;
-    splitters_[source].finish([&](const std::string& line) { relay_line(source, line); });
+    if (source != kChannel) split_lines(source, "");
   }
   static_cast<ExitStatus&>(ending_) = *status;
   ending_.report = parse_exit_report(received_);

@@ -36,6 +36,7 @@ class Worker {
 
   Handle open_relay(Source source);
   bool read_from(int source);
+  void split_lines(int source, std::string_view bytes);
   void relay_line(int source, const std::string& line);
   void log(std::string_view text);
 
@@ -45,8 +46,7 @@ class Worker {
   std::string tag_;
   bool running_ = false;
   Handle sources_[kSources];
-  LineSplitter splitters_[2];
-  std::string received_;
+  std::string unfinished_[2], received_;
   std::optional<os::File> log_;
   Ending ending_;
 };

@@ -21,8 +21,8 @@ class AddressStore {
   // Empty if there is none yet.
   virtual std::string read() = 0;
 
-  // Where nothing says whether the job spans machines, rank 0 listens on loopback until asked.
-  virtual bool takes_requests() const { return false; }
+  // Where nothing says whether the job spans machines, a file store lets rank 0 listen on
+  // loopback until it is asked.
   virtual void request_outside_access() {}
   virtual bool outside_access_requested() { return false; }
 };

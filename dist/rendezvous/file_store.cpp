@@ -71,8 +71,6 @@ class FileStore final : public AddressStore {
     return text.starts_with(kFileTitle) ? text.substr(kFileTitle.size()) : "";
   }
 
-  bool takes_requests() const override { return true; }
-
   void request_outside_access() override {
     const os::File request(request_path_, FileMode::create_private);
   }

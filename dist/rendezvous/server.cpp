@@ -82,9 +82,7 @@ class RendezvousServer : Rendezvous {
     const Address local = open_port(Address::loopback(0));
     connections.credentials.nonce = random_secret();
     published_ = {connections.credentials.nonce, self.machine, local};
-    if (!is_known_to_be_local() && !store->takes_requests()) {
-      open_to_other_machines();
-    }
+    if (!is_known_to_be_local() && method.kind != InitMethod::Kind::file) open_to_other_machines();
     store->publish(encode(published_));
   }
 

@@ -19,9 +19,13 @@ class TorchStore final : public AddressStore {
   TorchStore(const InitMethod& method, Deadline& deadline)
       : name_(fmt::format("torchrun's store at {}:{}", method.host, method.port)),
         deadline_(deadline) {
-    while (!try_to_connect(method)) {
+    for (;; deadline.back_off()) {
+      for (const Address& address : Address::resolve(method.host, method.port)) {
+        const double give_up = deadline.elapsed() + 5;
+        if (!socket_) socket_ = connect_to(address, [&] { return deadline.elapsed() < give_up; });
+      }
+      if (socket_) break;
       require_time();
-      deadline.back_off();
     }
     send(kStoreValidate + encode(kStoreMagic));
   }
@@ -43,15 +47,6 @@ class TorchStore final : public AddressStore {
   }
 
  private:
-  bool try_to_connect(const InitMethod& method) {
-    for (const Address& address : Address::resolve(method.host, method.port)) {
-      const double give_up = deadline_.elapsed() + 5;
-      socket_ = connect_to(address, [&] { return deadline_.elapsed() < give_up; });
-      if (socket_) return true;
-    }
-    return false;
-  }
-
   void send(const std::string& request) {
     for (auto rest = std::as_bytes(std::span(request)); !rest.empty();) {
       rest = rest.subspan(moved_or_wait(send_some(socket_, rest), Ready::to_write));

@@ -70,10 +70,7 @@ TraceReceiver::TraceReceiver(int world_size, std::string session, int64_t origin
 }
 
 TraceReceiver::~TraceReceiver() {
-  {
-    const std::lock_guard lock(mutex_);
-    closing_ = true;
-  }
+  closing_ = true;
   waker_.wake();
   thread_.join();
 }

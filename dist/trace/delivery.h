@@ -92,7 +92,7 @@ class TraceReceiver {
   std::condition_variable news_;
   std::list<Sender> senders_;
   std::map<int, TracePart> parts_;
-  bool closing_ = false;
+  std::atomic<bool> closing_ = false;
   Waker waker_;
   std::thread thread_;
 };

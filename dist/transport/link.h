@@ -10,8 +10,6 @@ namespace lockstep::dist::detail {
 
 using ByteSpan = std::span<const std::byte>;
 
-enum class Direction : uint8_t { send, receive };
-
 // Thrown when a link has ended. It is not yet an error for users: the cause may lie elsewhere.
 struct LinkLost {
   int peer;
@@ -33,8 +31,8 @@ class Link {
   // Copies out what has arrived, and returns how many bytes.
   virtual size_t read(std::span<std::byte> into) = 0;
 
-  // Has the poller wake when the direction can move. False if it already can.
-  virtual bool prepare_to_sleep(Direction direction, Poller& poller) = 0;
+  // Has the poller wake when bytes can move in that direction. False if it already can.
+  virtual bool prepare_to_sleep(Ready direction, Poller& poller) = 0;
   virtual void after_sleep(const Poller&) {}
 };
 

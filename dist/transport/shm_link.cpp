@@ -83,10 +83,10 @@ class ShmLink final : public Link {
     return bytes;
   }
 
-  bool prepare_to_sleep(Direction direction, Poller& poller) override {
+  bool prepare_to_sleep(Ready direction, Poller& poller) override {
     out_.writer_asleep.store(1);
     poller.watch(socket_);
-    return direction == Direction::send ? !has_room() : unread_.empty() && !open_next_slot();
+    return direction == Ready::to_write ? !has_room() : unread_.empty() && !open_next_slot();
   }
 
   void after_sleep(const Poller& poller) override {

@@ -39,8 +39,8 @@ class TcpLink final : public Link {
     return bytes;
   }
 
-  bool prepare_to_sleep(Direction direction, Poller& poller) override {
-    poller.watch(socket_, direction == Direction::send ? Ready::to_write : Ready::to_read);
+  bool prepare_to_sleep(Ready direction, Poller& poller) override {
+    poller.watch(socket_, direction);
     return true;
   }
 

@@ -4,12 +4,6 @@
 
 namespace lockstep::dist::detail {
 
-void Channel::queue_bytes(uint16_t type, const std::string& body) {
-  if (!is_open()) return;
-  const PacketHeader header{.type = type, .size = static_cast<uint32_t>(body.size())};
-  outgoing_.append(reinterpret_cast<const char*>(&header), sizeof header).append(body);
-}
-
 void Channel::flush() {
   if (!has_backlog()) return;
   // After an error the socket stays open: the other end's last words may still be unread.

@@ -44,7 +44,9 @@ class Channel {
 
   template <class Message>
   void queue(const Message& message) {
-    queue_bytes(Message::kType, encode(message));
+    const std::string body = encode(message);
+    const PacketHeader header{.type = Message::kType, .size = static_cast<uint32_t>(body.size())};
+    if (is_open()) outgoing_.append(reinterpret_cast<const char*>(&header), sizeof header) += body;
   }
   template <class Message>
   void send(const Message& message) {
@@ -62,7 +64,6 @@ class Channel {
   std::optional<Packet> await(const KeepWaiting& keep_waiting);
 
  private:
-  void queue_bytes(uint16_t type, const std::string& body);
   bool read_up_to(size_t size);
   Ready wanted() const { return has_backlog() ? Ready::for_either : Ready::to_read; }
 

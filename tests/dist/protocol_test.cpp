@@ -43,7 +43,7 @@ class StingyLink final : public Link {
     consume(bytes);
     return bytes;
   }
-  bool prepare_to_sleep(Direction, Poller&) override { return true; }
+  bool prepare_to_sleep(Ready, Poller&) override { return true; }
 
  private:
   std::string &out_, &in_;
