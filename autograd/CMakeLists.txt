@@ -1,1 +1,1 @@
-lockstep_sources(lockstep_core *.cpp detail/*.cpp ops/*.cpp)
+lockstep_sources(lockstep_core *.cpp detail/*.cpp ops/*.cpp fast/*.cpp)

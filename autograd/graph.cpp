@@ -16,6 +16,7 @@ std::shared_ptr<detail::Node> node_for(const Tensor& tensor) {
   auto node = std::make_shared<detail::Node>();
   node->shape = tensor.shape();
   node->device = tensor.device();
+  node->dtype = tensor.dtype();
   return node;
 }
 
@@ -24,6 +25,12 @@ bool gathers_in_grad(const detail::Node& node) { return node.is_leaf() && node.h
 
 bool is_writable(const Tensor& tensor) {
   return tensor.is_contiguous() && raw::is_sole_owner(tensor);
+}
+
+Tensor& widen(Tensor& gradient) {
+  if (gradient.defined() && gradient.dtype() != DType::f32)
+    gradient = raw::to(gradient, DType::f32);
+  return gradient;
 }
 
 }  // namespace
@@ -119,13 +126,18 @@ void Gradients::add(int input, Tensor gradient) {
   if (!wanted(input)) return;
   detail::Node& node = *node_.inputs[input];
   LOCKSTEP_REQUIRE(
-      gradient.dtype() == DType::f32 && gradient.device() == node.device &&
+      is_floating(gradient.dtype()) && gradient.device() == node.device &&
           raw::broadcast_shape("gradient", gradient.shape(), node.shape) == gradient.shape(),
-      "input {} is f32{} on {}, but its gradient is {} on {}", input, to_string(node.shape),
-      to_string(node.device), raw::describe(gradient), to_string(gradient.device()));
+      "input {} is {}{} on {}, but its gradient is {} on {}", input, to_string(node.dtype),
+      to_string(node.shape), to_string(node.device), raw::describe(gradient),
+      to_string(gradient.device()));
   gradient = raw::sum_to(gradient, node.shape);
-  if (gathers_in_grad(node)) return add_to_grad(node, gradient);
+  if (gathers_in_grad(node)) return add_to_grad(node, widen(gradient));
   Tensor& sum = node.incoming;
+  // Only a bf16 tensor's one gradient stays bf16: sums and hooks get f32.
+  if (node.dtype == DType::f32 || sum.defined() || !node.hooks.empty()) {
+    for (Tensor* term : {&sum, &gradient}) widen(*term);
+  }
   if (!sum.defined() || !is_writable(sum)) std::swap(sum, gradient);
   if (!gradient.defined()) return;
   if (is_writable(sum)) return raw::binary_in_place<kernels::op::Add>(sum, gradient);
@@ -138,7 +150,7 @@ Gradients::Target Gradients::target(int input) {
   const bool is_final = gathers_in_grad(node);
   Tensor& sum = is_final ? node.grad : node.incoming;
   const bool accumulate = is_final ? std::exchange(node.has_grad, true) : sum.defined();
-  if (!sum.defined()) {
+  if (!widen(sum).defined()) {
     sum = empty(node.shape, DType::f32, node.device);
   } else if (!is_final && !is_writable(sum)) {
     sum = raw::clone(sum);
@@ -157,7 +169,7 @@ bool is_recorded(std::span<const Tensor> inputs) {
 
 Tensor record(const char* name, Tensor output, std::span<const Tensor> inputs, Backward backward) {
   if (!is_recorded(inputs)) return output;
-  raw::require_dtype(name, "output", output, DType::f32);
+  if (output.dtype() != DType::bf16) raw::require_dtype(name, "output", output, DType::f32);
   auto node = node_for(output);
   node->op = name;
   node->order = ops_recorded.fetch_add(1, std::memory_order_relaxed);

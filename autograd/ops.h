@@ -6,8 +6,8 @@
 
 #include "lockstep/tensor/tensor.h"
 
-// Differentiable ops, with PyTorch's names and conventions. Gradients are f32, and dtypes are never
-// promoted. Views are methods of Tensor.
+// Differentiable ops, with PyTorch's names and conventions. Gradients are f32, and no dtype is
+// promoted but bf16, to f32. Views are methods of Tensor.
 namespace lockstep {
 
 // ---- Elementwise, with broadcasting
@@ -92,15 +92,18 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
 
 // While one with bf16 lives, this thread's matmul and linear round their operands to bf16, forward
 // and backward. Sums, results, gradients and weights stay f32.
+//
+// With bf16 activations too, a GPU's fast kernels take over: linear, layer_norm, attention and
+// conv2d may then give bf16. Every op takes that, and to(DType::f32) makes it fit for reading.
 class Autocast {
  public:
-  [[nodiscard]] explicit Autocast(DType operands);
+  [[nodiscard]] explicit Autocast(DType operands, DType activations = DType::f32);
   ~Autocast();
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
 
  private:
-  DType outer_;
+  DType outer_operands_, outer_activations_;
 };
 
 // ---- Images, as [batch, channels, height, width]
@@ -148,7 +151,8 @@ struct AttentionOptions {
   std::optional<double> scale = {};  // By default, 1 / sqrt(depth).
 };
 
-// q, k and v are [batch, heads, position, depth].
+// q, k and v are [batch, heads, position, depth]. k and v may have fewer heads, which runs of
+// neighbouring heads of q then share.
 Tensor scaled_dot_product_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                     const AttentionOptions& options = {});
 // The same from one projection, [batch, position, 3 * width] with q, k and v side by side, to

@@ -3,7 +3,7 @@
 # cuBLAS, NCCL and cuDNN are loaded when first used.
 
 set(cuda_dir ${PROJECT_SOURCE_DIR}/kernels/cuda)
-file(GLOB LOCKSTEP_CUDA_HOST_SOURCES CONFIGURE_DEPENDS ${cuda_dir}/*.cpp)
+file(GLOB LOCKSTEP_CUDA_HOST_SOURCES CONFIGURE_DEPENDS ${cuda_dir}/*.cpp ${cuda_dir}/fast/*.cpp)
 list(FILTER LOCKSTEP_CUDA_HOST_SOURCES EXCLUDE REGEX "absent\\.cpp$")
 
 # Sets `problem` to why nvcc cannot be used, if it cannot. enable_language would stop the whole
@@ -85,7 +85,7 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 set(loader ${PROJECT_SOURCE_DIR}/kernels/os/shared_library.cpp)
 add_library(lockstep_cuda OBJECT ${loader})
-lockstep_sources(lockstep_cuda ${cuda_dir}/*.cu)
+lockstep_sources(lockstep_cuda ${cuda_dir}/*.cu ${cuda_dir}/fast/*.cu)
 set_target_properties(lockstep_cuda PROPERTIES CUDA_STANDARD 20 UNITY_BUILD OFF)
 target_link_libraries(lockstep_cuda PRIVATE lockstep_internal)
 target_include_directories(lockstep_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
@@ -94,6 +94,9 @@ set(cuda_options --fmad=false)
 if(LOCKSTEP_WERROR)
   list(APPEND cuda_options -Werror=all-warnings)
 endif()
+# The fast kernels are tuned to stay in registers.
+file(GLOB fast_kernels ${cuda_dir}/fast/*.cu)
+set_source_files_properties(${fast_kernels} PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 target_compile_options(lockstep_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 
 # NCCL and cuDNN may be missing. Their files, NAME*.cpp, are compiled only where NAME.h is found.

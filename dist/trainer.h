@@ -83,6 +83,8 @@ struct TrainerOptions {
   bool couples_rows = false;
   // Trained and saved with the model, but no part of it, such as a loss's temperature.
   NamedTensors extra_parameters = {};
+  // Or bf16, with that precision: see Autocast. A run may be resumed with either.
+  DType activations = DType::f32;
 };
 
 // Runs the training loop, so that the number of ranks changes only its speed:

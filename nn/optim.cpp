@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "lockstep/autograd/detail/node.h"
+#include "lockstep/autograd/fast/rounded_weights.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "lockstep/nn/detail/settings.h"
 #include "lockstep/tensor/detail/raw.h"
@@ -114,13 +115,17 @@ void FusedOptimizer::refresh_segments() {
     const auto& [parameter, group, state] = slots_[i];
     const lockstep::detail::Node& node = *parameter.state().node;
     const bool moves = node.has_grad && !node.frozen;
-    const Segment segment{parameter.data<float>(),    moves ? node.grad.data<float>() : nullptr,
-                          data_or_null(node.used),    moment(state, 0),
-                          moment(state, 1),           parameter.numel(),
-                          static_cast<int64_t>(group)};
+    const Segment segment{parameter.data<float>(),
+                          moves ? node.grad.data<float>() : nullptr,
+                          data_or_null(node.used),
+                          moment(state, 0),
+                          moment(state, 1),
+                          parameter.numel(),
+                          static_cast<int64_t>(group),
+                          fast::rounded_data(parameter)};
     changed |= std::exchange(segments[i], segment) != segment;
     state_->longest = std::max(state_->longest, segment.count);
-    if (moves) raw::mark_written(parameter);
+    if (moves) fast::mark_written_with_copy(parameter);
   }
   if (changed) upload_table(segments, steps_.device(), state_->segment_table);
 }

@@ -6,7 +6,7 @@ namespace lockstep::detail {
 
 // All that Autocast sets on this thread, in one value, so that `recompute` can restore it.
 struct AutocastState {
-  DType operands = DType::f32;
+  DType operands = DType::f32, activations = DType::f32;
 };
 inline thread_local AutocastState autocast;
 

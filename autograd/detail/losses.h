@@ -1,7 +1,6 @@
 #pragma once
 
-#include "lockstep/autograd/ops.h"
-#include "lockstep/tensor/detail/raw.h"
+#include "lockstep/autograd/detail/op.h"
 
 // What elementwise losses share.
 namespace lockstep::detail {
@@ -11,8 +10,8 @@ inline void require_pair(const char* name, const Tensor& input, const Tensor& ta
   LOCKSTEP_REQUIRE(input.shape() == target.shape(),
                    "{}: the input has the shape {} but the target {}. Reshape one to match", name,
                    to_string(input.shape()), to_string(target.shape()));
-  raw::require_dtype(name, "input", input, DType::f32);
-  raw::require_dtype(name, "target", target, DType::f32);
+  require_floats(name, "input", input);
+  require_floats(name, "target", target);
   raw::require_same_device(name, input, target);
 }
 

@@ -7,6 +7,8 @@
 
 namespace lockstep::detail {
 
+struct RoundedCopy;
+
 // Follows the backward passes that reach certain leaves. DistributedDataParallel is one.
 class PassListener {
  public:
@@ -32,6 +34,7 @@ struct Node {
 
   Shape shape;
   Device device = Device::cpu;
+  DType dtype = DType::f32;  // If bf16, the op's backward may be given a bf16 gradient.
   std::vector<std::function<Tensor(const Tensor&)>> hooks;
 
   // An op. `inputs` is null where an input needs no gradient. The pass empties both once it is by.
@@ -49,6 +52,7 @@ struct Node {
   bool has_grad = false;  // If false, `grad` is only memory, which the next pass overwrites.
   Tensor grad;            // Contiguous. Whoever sets it, to a slice of a bucket, say, is obeyed.
   Tensor used;  // If defined, one f32 on the device; at zero, optimizers skip this parameter.
+  std::shared_ptr<RoundedCopy> rounded;  // See fast/rounded_weights.h.
   PassListener* listener = nullptr;
   size_t listener_index = 0;  // For the listener's own use.
 };

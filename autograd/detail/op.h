@@ -30,12 +30,35 @@ inline Tensor zeroed_target(Gradients& gradients, int input, const Shape& shape,
   return sum;
 }
 
-// Contiguous f32 for a kernel, on the device of `peer`. An undefined tensor stays so.
+// The backward of a sum.
+inline void to_both_terms(const Tensor& dy, Gradients& dx) {
+  for (int term = 0; term < 2; ++term) dx.add(term, dy);
+}
+
+inline void require_floats(const char* op, const char* role, const Tensor& tensor) {
+  if (!is_floating(tensor.dtype())) raw::require_dtype(op, role, tensor, DType::f32);
+}
+
+inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
+// Contiguous. On a GPU also aligned, since NVIDIA's libraries choose the order of their sums by it.
+inline Tensor aligned(const Tensor& tensor) {
+  const bool is_placed = tensor.device() == Device::cpu || is_aligned(tensor.raw_data());
+  return is_placed && tensor.is_contiguous() ? tensor : raw::clone(tensor);
+}
+
+// bf16 as f32, in the graph. Any other tensor stays as it is.
+inline Tensor widened(const Tensor& tensor) {
+  return tensor.dtype() == DType::bf16 ? tensor.to(DType::f32) : tensor;
+}
+
+// Contiguous f32 for a kernel, on the device of `peer`. bf16 is widened, so an op needs no kernel
+// for it. An undefined tensor stays so.
 inline Tensor dense(const char* op, const char* role, const Tensor& tensor, const Tensor& peer) {
   if (!tensor.defined()) return tensor;
-  raw::require_dtype(op, role, tensor, DType::f32);
+  require_floats(op, role, tensor);
   raw::require_same_device(op, peer, tensor);
-  return raw::contiguous(tensor);
+  return tensor.dtype() == DType::f32 ? aligned(tensor) : raw::to(tensor, DType::f32);
 }
 
 inline Tensor dense(const char* op, const Tensor& input) {

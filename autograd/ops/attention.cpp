@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "lockstep/autograd/detail/op.h"
+#include "lockstep/autograd/fast/ops.h"
 
 namespace lockstep {
 namespace {
@@ -10,10 +11,19 @@ using namespace detail;
 // Tensors as [batch, heads, position, depth]: q, k and v, or their gradients.
 using Triple = std::array<Tensor, 3>;
 
-Tensor with_dense_rows(const Tensor& x) { return x.strides().back() == 1 ? x : raw::clone(x); }
+// The plain kernels read f32, and the fast ones bf16.
+Tensor readable_heads(const Tensor& x, DType dtype) {
+  if (dtype == DType::bf16) return fast::as_heads(x);
+  return x.strides().back() == 1 ? raw::to(x, dtype) : dense("attention", x);
+}
+
+// Each head, `times` times in a row.
+Tensor repeat_heads(const Tensor& x, int64_t times) {
+  return x.unsqueeze(2).expand({-1, -1, times, -1, -1}).flatten(1, 2);
+}
 
 kernels::Heads heads_of(const Tensor& x) {
-  if (!x.defined()) return {};
+  if (!x.defined() || x.dtype() != DType::f32) return {};
   return {floats(x), x.strides()[0], x.strides()[1], x.strides()[2]};
 }
 
@@ -37,7 +47,7 @@ Tensor additive_mask(const Tensor& given, const Shape& scores, const Tensor& q) 
   LOCKSTEP_REQUIRE(raw::broadcast_shape("attention mask", given.shape(), scores) == scores,
                    "attention: the mask {} is larger than the scores {}", to_string(given.shape()),
                    to_string(scores));
-  const Tensor mask = given.dtype() == DType::u8 ? where(given, 0, -INFINITY) : given;
+  const Tensor mask = given.dtype() == DType::u8 ? where(given, 0, -INFINITY) : widened(given);
   raw::require_dtype("attention", "mask, unless it is u8,", mask, DType::f32);
   const Shape rows = raw::broadcast_shape("attention mask", mask.shape(), {scores.back()});
   return raw::expand(raw::contiguous(raw::expand(mask, rows)), scores);
@@ -70,7 +80,11 @@ class Attended {
               heads_of(out),
               heads_of(mask),
               floats(log_sum_exp_)};
-    if (out.numel() > 0) kernels::run(out.device(), &Table::attention, shape_);
+    if (out.dtype() == DType::bf16) {
+      fast::Attention{qkv, out, log_sum_exp_, scale, options.causal}.forward();
+    } else if (out.numel() > 0) {
+      kernels::run(out.device(), &Table::attention, shape_);
+    }
   }
 
   void backward(const Tensor& dout, const Triple& dqkv) const {
@@ -79,6 +93,10 @@ class Attended {
     if (dout.numel() == 0) {
       for (const Tensor& gradient : dqkv) raw::fill(gradient, 0);
       return;
+    }
+    if (dout.dtype() == DType::bf16) {
+      return fast::Attention{{*q_, *k_, *v_}, *out_, log_sum_exp_, shape_.scale, shape_.causal}
+          .backward(dout, dqkv);
     }
     kernels::run(dout.device(), &Table::attention_backward, shape_, heads_of(dout),
                  heads_of(dqkv[0]), heads_of(dqkv[1]), heads_of(dqkv[2]));
@@ -94,24 +112,31 @@ class Attended {
 
 Tensor scaled_dot_product_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                     const AttentionOptions& options) {
-  LOCKSTEP_REQUIRE(
-      q.dim() == 4 && k.dim() == 4 && v.shape() == k.shape() &&
-          (k.shape() == Shape{q.size(0), q.size(1), k.size(2), q.size(3)}),
-      "attention: q {}, k {} and v {} must be [batch, heads, position, depth], and only "
-      "the number of q's positions may differ",
-      to_string(q.shape()), to_string(k.shape()), to_string(v.shape()));
+  LOCKSTEP_REQUIRE(q.dim() == 4 && k.dim() == 4 && v.shape() == k.shape() &&
+                       (k.shape() == Shape{q.size(0), k.size(1), k.size(2), q.size(3)}) &&
+                       (k.size(1) == q.size(1) || (k.size(1) > 0 && q.size(1) % k.size(1) == 0)),
+                   "attention: q {}, k {} and v {} must be [batch, heads, position, depth], and q "
+                   "may differ only in its "
+                   "number of positions, or by a multiple of the heads",
+                   to_string(q.shape()), to_string(k.shape()), to_string(v.shape()));
   for (const Tensor* input : {&q, &k, &v}) {
-    raw::require_dtype("attention", "input", *input, DType::f32);
+    require_floats("attention", "input", *input);
     raw::require_same_device("attention", q, *input);
   }
-  const Tensor out = empty_like(q);
-  const Attended attended({with_dense_rows(q), with_dense_rows(k), with_dense_rows(v)}, out,
-                          options);
+  const bool is_fast = fast::takes_attention(q.device(), q.shape(), k.shape(), options);
+  if (!is_fast && k.size(1) != q.size(1)) {
+    const int64_t group = q.size(1) / k.size(1);
+    return scaled_dot_product_attention(q, repeat_heads(k, group), repeat_heads(v, group), options);
+  }
+  const DType dtype = is_fast ? DType::bf16 : DType::f32;
+  const Tensor out = empty(q.shape(), dtype, q.device());
+  const Attended attended(
+      {readable_heads(q, dtype), readable_heads(k, dtype), readable_heads(v, dtype)}, out, options);
   return record("attention", out, {q, k, v},
-                [attended, keys = k.shape()](const Tensor& dy, Gradients& dx) {
-                  Triple dqkv{empty_like(dy), empty(keys, DType::f32, dy.device()),
-                              empty(keys, DType::f32, dy.device())};
-                  attended.backward(with_dense_rows(dy), dqkv);
+                [attended, dtype, keys = k.shape()](const Tensor& dy, Gradients& dx) {
+                  Triple dqkv{empty(dy.shape(), dtype, dy.device()),
+                              empty(keys, dtype, dy.device()), empty(keys, dtype, dy.device())};
+                  attended.backward(readable_heads(dy, dtype), dqkv);
                   for (int i = 0; i < 3; ++i) dx.add(i, std::move(dqkv[i]));
                 });
 }
@@ -122,13 +147,17 @@ Tensor self_attention(const Tensor& input, int64_t heads, const AttentionOptions
       "self_attention: the input must be [batch, position, 3 * width], with width a "
       "multiple of the {} heads, but has the shape {}",
       heads, to_string(input.shape()));
-  const Tensor qkv = dense("self_attention", input);
-  const Tensor out = empty({qkv.size(0), qkv.size(1), qkv.size(2) / 3}, DType::f32, qkv.device());
+  require_floats("self_attention", "input", input);
+  const Shape q{input.size(0), heads, input.size(1), input.size(2) / 3 / heads};
+  const DType dtype =
+      fast::takes_attention(input.device(), q, q, options) ? DType::bf16 : DType::f32;
+  const Tensor qkv = aligned(raw::to(input, dtype));
+  const Tensor out = empty({qkv.size(0), qkv.size(1), qkv.size(2) / 3}, dtype, qkv.device());
   const Attended attended(split_qkv(qkv, heads), split_heads(out, heads), options);
   return record("self_attention", out, {input},
-                [attended, heads, shape = qkv.shape()](const Tensor& dy, Gradients& dx) {
-                  Tensor dqkv = empty(shape, DType::f32, dy.device());
-                  attended.backward(split_heads(raw::contiguous(dy), heads),
+                [attended, heads, dtype, shape = qkv.shape()](const Tensor& dy, Gradients& dx) {
+                  Tensor dqkv = empty(shape, dtype, dy.device());
+                  attended.backward(split_heads(aligned(raw::to(dy, dtype)), heads),
                                     split_qkv(dqkv, heads));
                   dx.add(0, std::move(dqkv));
                 });

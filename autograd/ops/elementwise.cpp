@@ -1,3 +1,4 @@
+#include "lockstep/autograd/detail/autocast.h"
 #include "lockstep/autograd/detail/op.h"
 
 namespace lockstep {
@@ -71,17 +72,22 @@ Tensor detail::through_activation(Activation activation, const Tensor& kept, con
 }
 
 Tensor Operand::like(const Operand& other) const {
-  if (tensor_) return *tensor_;
-  return other.tensor_ ? raw::scalar_like(*other.tensor_, number_) : full({}, number_);
+  const std::optional<Tensor>& model = tensor_ ? tensor_ : other.tensor_;
+  if (!model) return full({}, number_);
+  // Arithmetic on activations is done in f32. Other bf16 tensors stay so among themselves.
+  const auto wants_f32 = [](const std::optional<Tensor>& x) {
+    return x && (x->dtype() == DType::f32 || x->requires_grad());
+  };
+  if (model->dtype() == DType::bf16 &&
+      (autocast.activations == DType::bf16 || wants_f32(tensor_) || wants_f32(other.tensor_))) {
+    return tensor_ ? widened(*tensor_) : full({}, number_, DType::f32, model->device());
+  }
+  return tensor_ ? *tensor_ : raw::scalar_like(*model, number_);
 }
 
 Tensor operator+(const Operand& first, const Operand& second) {
   const Tensor a = first.like(second), b = second.like(first);
-  return record("add", raw::binary<op::Add>(a, b, "add"), {a, b},
-                [](const Tensor& dy, Gradients& dx) {
-                  dx.add(0, dy);
-                  dx.add(1, dy);
-                });
+  return record("add", raw::binary<op::Add>(a, b, "add"), {a, b}, to_both_terms);
 }
 
 Tensor operator-(const Operand& first, const Operand& second) {

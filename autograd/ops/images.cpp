@@ -2,6 +2,7 @@
 #include <climits>
 
 #include "lockstep/autograd/detail/op.h"
+#include "lockstep/autograd/fast/ops.h"
 
 namespace lockstep {
 namespace {
@@ -85,6 +86,7 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
               const Conv2dOptions& options, Activation activation) {
   if (activation == Activation::gelu_tanh) return gelu_tanh(conv2d(input, weight, bias, options));
   const kernels::Conv conv = conv_shape(input, weight, options);
+  if (const auto y = fast::conv2d(conv, input, weight, bias, activation)) return *y;
   const Tensor x = dense("conv2d", input), w = dense("conv2d", "weight", weight, input);
   const Tensor b = dense_vector("conv2d", "bias", bias, conv.out_channels, input);
   const Tensor y =

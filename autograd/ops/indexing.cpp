@@ -7,20 +7,23 @@ using namespace detail;
 Tensor cat(const std::vector<Tensor>& tensors, int dim) {
   LOCKSTEP_REQUIRE(!tensors.empty(), "cat: the list of tensors is empty");
   const Tensor& first = tensors.front();
+  DType dtype = first.dtype();
   dim = raw::checked_dim("cat", dim, first.shape());
   Shape shape = first.shape();
   std::vector<int64_t> starts{0};
   for (const Tensor& part : tensors) {
     if (part.dim() == first.dim()) shape[dim] = part.shape()[dim];
-    LOCKSTEP_REQUIRE(part.shape() == shape && part.dtype() == first.dtype(),
+    LOCKSTEP_REQUIRE(part.shape() == shape && (part.dtype() == dtype ||
+                                               (is_floating(part.dtype()) && is_floating(dtype))),
                      "cat: tensor {} is {} but the first is {}. They may differ only in the size "
                      "of dimension {}",
                      starts.size() - 1, raw::describe(part), raw::describe(first), dim);
     raw::require_same_device("cat", first, part);
+    if (part.dtype() != dtype) dtype = DType::f32;
     starts.push_back(starts.back() + shape[dim]);
   }
   shape[dim] = starts.back();
-  const Tensor y = empty(shape, first.dtype(), first.device());
+  const Tensor y = empty(shape, dtype, first.device());
   for (size_t i = 0; i < tensors.size(); ++i)
     raw::copy(raw::slice(y, dim, starts[i], starts[i + 1]), tensors[i]);
   return record("cat", y, tensors,
@@ -60,7 +63,7 @@ Tensor index_rows(const Tensor& table, const Tensor& any_indices) {
         const Tensor sum = zeroed_target(dx, 0, {table_rows, width}, dy.device());
         if (dy.numel() == 0) return;
         kernels::run(dy.device(), &Table::scatter_add_rows, {indices->numel(), width}, table_rows,
-                     floats(raw::contiguous(dy)), indices->data<int64_t>(), floats(sum));
+                     floats(dense("index_rows", dy)), indices->data<int64_t>(), floats(sum));
       });
 }
 

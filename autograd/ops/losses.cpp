@@ -1,6 +1,7 @@
 #include "lockstep/autograd/detail/losses.h"
 
 #include "lockstep/autograd/detail/op.h"
+#include "lockstep/autograd/fast/ops.h"
 
 namespace lockstep {
 namespace {
@@ -47,8 +48,10 @@ Tensor cross_entropy(const Tensor& input, const Tensor& any_labels,
       "cross_entropy: logits of the shape {} need at least one class, last, and labels of "
       "the shape {}, but the labels have {}",
       to_string(input.shape()), to_string(expected), to_string(any_labels.shape()));
-  const Tensor logits = dense("cross_entropy", input);
   const Tensor labels = dense_indices("cross_entropy", "labels", any_labels, input);
+  if (const auto loss = fast::cross_entropy(input, labels, options.ignore_index, options.reduction))
+    return *loss;
+  const Tensor logits = dense("cross_entropy", input);
   const Device device = logits.device();
   const Tensor losses = empty(expected, DType::f32, device), counted = empty_like(losses),
                log_sum_exp = empty({2, rows.count}, DType::f32, device);
@@ -75,7 +78,7 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) 
   require_pair("mse_loss", input, target);
   if (reduction == Reduction::none || input.numel() == 0)
     return reduced(pow(input - target, 2), reduction);
-  const Tensor error = raw::binary<op::Sub>(input, target);
+  const Tensor error = raw::binary<op::Sub>(widened(input), widened(target));
   Tensor loss = empty({}, DType::f32, error.device());
   kernels::run(loss.device(), &Table::sum_squares, error.numel(), floats(error), {floats(loss)});
   const Tensor count =
@@ -100,7 +103,7 @@ Tensor l1_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
 Tensor binary_cross_entropy(const Tensor& probabilities, const Tensor& target,
                             Reduction reduction) {
   require_pair("binary_cross_entropy", probabilities, target);
-  const Tensor p = probabilities.detach(), t = target.detach();
+  const Tensor p = widened(probabilities.detach()), t = widened(target.detach());
   // On a GPU this would wait for the host. There the loss is NaN.
   if (p.device() == Device::cpu && p.numel() > 0) {
     const float lowest = min(p).item(), highest = max(p).item();

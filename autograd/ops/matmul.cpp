@@ -2,6 +2,7 @@
 
 #include "lockstep/autograd/detail/autocast.h"
 #include "lockstep/autograd/detail/op.h"
+#include "lockstep/autograd/fast/ops.h"
 
 namespace lockstep {
 namespace {
@@ -34,17 +35,18 @@ std::optional<Matrix> in_place(const Tensor& tensor) {
 
 Tensor readable(const Tensor& tensor, DType operands) {
   Tensor converted = raw::to(tensor, operands);
-  return in_place(converted) ? converted : raw::clone(converted);
+  const bool is_placed = tensor.device() == Device::cpu || is_aligned(converted.raw_data());
+  return is_placed && in_place(converted) ? converted : raw::clone(converted);
 }
 
 void run_gemm(Device device, const kernels::Gemm& product) {
-  if (product.c.data != nullptr && product.batch * product.m * product.n > 0)
-    kernels::run(device, &Table::gemm, product);
+  if (product.c.data == nullptr || product.batch * product.m * product.n == 0) return;
+  if (!fast::multiply(device, product)) kernels::run(device, &Table::gemm, product);
 }
 
 // [batch, m, k] times [batch, k, n]
 Tensor batched_matmul(const Tensor& left, const Tensor& right) {
-  const DType operands = autocast.operands;
+  const DType operands = fast::operand_type(left.device());
   const Tensor a = readable(left, operands), b = readable(right, operands);
   const int64_t batch = a.shape()[0], m = a.shape()[1], k = a.shape()[2], n = b.shape()[2];
   const Tensor y = empty({batch, m, n}, DType::f32, a.device());
@@ -70,17 +72,23 @@ Shape joined(Shape batch, int64_t rows, int64_t columns) {
 
 }  // namespace
 
-Autocast::Autocast(DType operands) : outer_(autocast.operands) {
+Autocast::Autocast(DType operands, DType activations)
+    : outer_operands_(autocast.operands), outer_activations_(autocast.activations) {
   LOCKSTEP_REQUIRE(is_floating(operands), "Autocast takes f32 or bf16, not {}",
                    to_string(operands));
-  autocast.operands = operands;
+  LOCKSTEP_REQUIRE(
+      activations == DType::f32 || activations == operands,
+      "Autocast: activations are f32, or bf16 along with the operands, but {} were asked "
+      "for with {} operands",
+      to_string(activations), to_string(operands));
+  autocast = {operands, activations};
 }
 
-Autocast::~Autocast() { autocast.operands = outer_; }
+Autocast::~Autocast() { autocast = {outer_operands_, outer_activations_}; }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
-  raw::require_dtype("matmul", "first factor", a, DType::f32);
-  raw::require_dtype("matmul", "second factor", b, DType::f32);
+  require_floats("matmul", "first factor", a);
+  require_floats("matmul", "second factor", b);
   raw::require_same_device("matmul", a, b);
   LOCKSTEP_REQUIRE(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2),
                    "matmul: the shapes {} and {} do not fit: the first needs as many columns as "
@@ -108,7 +116,8 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
       input.shape().back() == k,
       "linear: the input has {} features (shape {}) but the weight expects {} (shape {})",
       input.shape().back(), to_string(input.shape()), k, to_string(weight.shape()));
-  const DType operands = autocast.operands;
+  if (const auto y = fast::linear(input, weight, bias, activation)) return *y;
+  const DType operands = fast::operand_type(input.device());
   const Tensor x = raw::to(dense("linear", input), operands);
   const Tensor w = raw::to(dense("linear", "weight", weight, input), operands);
   const Tensor b = dense_vector("linear", "bias", bias, n, input);
@@ -141,7 +150,7 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
       kernels::run(dz.device(), &Table::reduce, kernels::ReduceOps::id<kernels::op::Add>, {1, m, n},
                    DType::f32, dz.raw_data(), db.data, db.accumulate);
     }
-    const Tensor rounded = raw::to(dz, operands);
+    const Tensor rounded = aligned(raw::to(dz, operands));
     const Matrix g = row_major(rounded, n);
     run_gemm(dz.device(), {m, k, n, g, row_major(*w, k), output(dx, 0), 1, operands});
     run_gemm(dz.device(), {n, k, m, flipped(g), row_major(*x, k), output(dx, 1), 1, operands});

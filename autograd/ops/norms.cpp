@@ -1,4 +1,5 @@
 #include "lockstep/autograd/detail/op.h"
+#include "lockstep/autograd/fast/ops.h"
 
 namespace lockstep {
 namespace {
@@ -25,11 +26,7 @@ std::array<Tensor, 2> normalize(const char* op, const Tensor& input, const Tenso
                  floats(y));
 
   // One kernel, but the graph of two ops: each output then has a gradient of its own.
-  if (r.defined()) {
-    sum = record("add", sum, {input, residual}, [](const Tensor& dy, Gradients& dx) {
-      for (int term = 0; term < 2; ++term) dx.add(term, dy);
-    });
-  }
+  if (r.defined()) sum = record("add", sum, {input, residual}, to_both_terms);
   const auto backward = [=, x = Saved(r.defined() ? sum : x), w = Saved(w)](const Tensor& dy,
                                                                             Gradients& dx) {
     if (rows.count == 0) {
@@ -46,13 +43,16 @@ std::array<Tensor, 2> normalize(const char* op, const Tensor& input, const Tenso
 }  // namespace
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  if (const auto both = fast::layer_norm(x, {}, weight, bias, eps)) return (*both)[1];
   return normalize("layer_norm", x, {}, weight, bias, eps)[1];
 }
 
 std::array<Tensor, 2> add_layer_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
                                      const Tensor& bias, double eps) {
-  if (x.shape() == residual.shape())
+  if (x.shape() == residual.shape()) {
+    if (const auto both = fast::layer_norm(x, residual, weight, bias, eps)) return *both;
     return normalize("add_layer_norm", x, residual, weight, bias, eps);
+  }
   const Tensor sum = x + residual;
   return {sum, layer_norm(sum, weight, bias, eps)};
 }

@@ -84,14 +84,14 @@ Tensor sum(const Tensor& x, const Shape& dims, bool keepdim) {
 }
 
 Tensor mean(const Tensor& x) {
-  if (!is_floating(x.dtype())) raw::require_dtype("mean", "input", x, DType::f32);
+  require_floats("mean", "input", x);
   return sum(x) / static_cast<double>(x.numel());
 }
 
 Tensor mean(const Tensor& x, int dim, bool keepdim) { return mean(x, Shape{dim}, keepdim); }
 
 Tensor mean(const Tensor& x, const Shape& dims, bool keepdim) {
-  if (!is_floating(x.dtype())) raw::require_dtype("mean", "input", x, DType::f32);
+  require_floats("mean", "input", x);
   const Summed summed = sum_along("mean", x, dims, keepdim);
   return summed.sum / summed.terms;
 }

@@ -15,7 +15,7 @@ Tensor root_of_variance(const Tensor& variance) {
 }  // namespace
 
 Tensor Tensor::var(const Shape& dims, const VarOptions& options) const {
-  if (!is_floating(dtype())) raw::require_dtype("var", "input", *this, DType::f32);
+  detail::require_floats("var", "input", *this);
   Tensor first = detach();
   double count = 1;
   for (const int64_t asked : dims) {

@@ -92,7 +92,7 @@ Tensor Tensor::slice(int along, int64_t begin, int64_t end, int64_t step) const 
                 [=, whole = shape()](const Tensor& dy, Gradients& dx) {
                   const Tensor sum = zeroed_target(dx, 0, whole, dy.device());
                   raw::binary_in_place<kernels::op::Add>(raw::slice(sum, along, begin, end, step),
-                                                         dy);
+                                                         widened(dy));
                 });
 }
 
@@ -129,10 +129,8 @@ Tensor Tensor::to(Device target) const {
 }
 
 Tensor Tensor::to(DType target) const {
-  LOCKSTEP_REQUIRE(target != DType::bf16 || !is_grad_enabled() || !requires_grad(),
-                   "to(bf16): only f32 tensors carry gradients. Train in bf16 under Autocast, or "
-                   "detach this tensor first");
-  return raw::to(*this, target);
+  if (target == dtype() || !is_floating(target)) return raw::to(*this, target);
+  return record("to", raw::to(*this, target), {*this}, pass_through);
 }
 
 Tensor Tensor::copy_(const Tensor& source) const {

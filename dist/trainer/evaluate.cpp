@@ -57,7 +57,7 @@ Totals evaluate(nn::Module& model, nn::DataLoader& loader, const ProcessGroup& g
   const EvalMode mode(model);
   const NoGrad no_grad;
   const GatherGuard guard(options);
-  const Autocast precision(options.precision);
+  const Autocast precision(options.precision, options.activations);
   loader.set_shard({group.rank(), group.world_size(), options.micro_batch, options.exact});
   loader.seek(0);
 

@@ -21,18 +21,16 @@ TrainingStep::TrainingStep(const NamedTensors& parameters, nn::Optimizer& optimi
                          : make_bucket_sum(parameters, group)),
       ahead_(group),
       results_(zeros({kResults}, DType::f32, device_)),
-      noted_results_(raw::slice(results_, 0, 0, kNotedResults)),
       scale_(raw::view(results_, {}, {}, kScale)) {
-  result(kOne).fill(1);
   if (device_ != Device::cpu) dropout_key_ = raw::to(nn::RandomScope::key(0, 0), device_);
 
   const int64_t rows = device_ == Device::cpu ? 1 : RunAhead::kMostSteps;
-  const int64_t width = kNotedResults + sum_->total().summary().numel();
+  const int64_t width = kResults + sum_->total().summary().numel();
   journal_ = zeros({rows * width}, DType::f32, device_);
   host_journal_.resize(static_cast<size_t>(rows * width));
   for (int64_t begin = 0; begin < rows * width; begin += width) {
-    journal_rows_.emplace_back(raw::slice(journal_, 0, begin, begin + kNotedResults),
-                               raw::slice(journal_, 0, begin + kNotedResults, begin + width));
+    journal_rows_.emplace_back(raw::slice(journal_, 0, begin, begin + kResults),
+                               raw::slice(journal_, 0, begin + kResults, begin + width));
   }
 }
 
@@ -53,56 +51,32 @@ void TrainingStep::run(std::span<const nn::Batch> share) {
 Loss TrainingStep::forward(const nn::Batch& batch) const {
   if (batch.rows == 0 && !options_.couples_rows) return {};
   const activity::PhaseScope phase(activity::Phase::forward);
-  const Autocast precision(options_.precision);
+  const Autocast precision(options_.precision, options_.activations);
   const nn::RandomScope random =
       dropout_key_.defined() ? nn::RandomScope(dropout_key_, batch.first_row, batch.rows)
                              : nn::RandomScope(options_.seed, number_, batch.first_row, batch.rows);
   return loss_(batch);
 }
 
-// One factor divides by the weight and clips. It comes out infinite or NaN, which the optimizer
-// takes as "change nothing", if the weight is 0 or if anything was not finite. Every rank works it
-// out from the same bits, so all decide alike.
+// Every rank works it out from the same bits, so all decide alike.
 void TrainingStep::work_out_scale() const {
-  using namespace kernels::op;
   const GradientBuffer& total = sum_->total();
-  const Scalar scale = result(kScale), squared_norm = result(kSquaredNorm);
-  const Scalar witness = result(kTemporary);
-
-  scale.set<Div>(result(kOne), total[GradientBuffer::kWeight]);
-  if (options_.clip > 0 || options_.exact) {
+  float* const results = results_.data<float>();
+  const bool has_norm = options_.clip > 0 || options_.exact;
+  if (has_norm) {
     const activity::PhaseScope phase(activity::Phase::backward);  // A pass over all gradients.
-    squared_norm.fill(0);
-    squared_norm.add_squares(total.gradients().data<float>(), total.gradients().numel());
-    if (options_.clip > 0) clip_scale();
-    witness.set<Add>(squared_norm, total[GradientBuffer::kLoss]);
-  } else {
-    kernels::run(device_, &kernels::Table::reduce, kernels::ReduceOps::id<Add>, {1, ranks_, 1},
-                 DType::f32, total[GradientBuffer::kChecks].data(), witness.data(), false);
+    kernels::run(device_, &kernels::Table::sum_squares, total.gradients().numel(),
+                 total.gradients().data<float>(), {results + kSquaredNorm});
   }
-  const Scalar zero_if_finite = result(kVerdict);
-  zero_if_finite.set<Sub>(witness, witness);
-  scale.apply<Add>(zero_if_finite);
-}
-
-// scale *= min(1, clip / (norm + 1e-6)), as in clip_grad_norm_.
-void TrainingStep::clip_scale() const {
-  using namespace kernels::op;
-  const Scalar scale = result(kScale), norm = result(kTemporary), factor = result(kVerdict);
-  kernels::run(device_, &kernels::Table::unary, kernels::UnaryOps::id<Sqrt>, 0, 1,
-               result(kSquaredNorm).data(), norm.data());
-  norm.apply<Mul>(scale);
-  factor.fill(1e-6f);
-  norm.apply<Add>(factor);
-  factor.fill(static_cast<float>(options_.clip));
-  factor.apply<Div>(norm);
-  factor.apply<Min>(result(kOne));
-  scale.apply<Mul>(factor);
+  kernels::run(device_, &kernels::Table::step_scale,
+               {total[GradientBuffer::kWeight].data(), has_norm ? results + kSquaredNorm : nullptr,
+                total[has_norm ? GradientBuffer::kLoss : GradientBuffer::kChecks].data(),
+                has_norm ? 1 : ranks_, static_cast<float>(options_.clip), results + kScale});
 }
 
 bool TrainingStep::note() {
   const auto& [results, summary] = journal_rows_[waiting_.size()];
-  raw::copy(results, noted_results_);
+  raw::copy(results, results_);
   raw::copy(summary, sum_->total().summary());
   waiting_.push_back({.step = number_ + 1, .lr = optimizer_.lr()});
   return std::ssize(waiting_) == ahead_.steps();
@@ -122,7 +96,7 @@ void TrainingStep::collect(const std::function<void(const Outcome&)>& receive) {
 }
 
 Outcome TrainingStep::read(const float* row, StepReport report) const {
-  const float* summary = row + kNotedResults;
+  const float* summary = row + kResults;
   report.weight = summary[GradientBuffer::kWeight];
   report.loss = report.weight > 0 ? summary[GradientBuffer::kLoss] / report.weight : NAN;
   report.updated = std::isfinite(row[kScale]);

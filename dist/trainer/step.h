@@ -32,14 +32,11 @@ class TrainingStep {
   void collect(const std::function<void(const Outcome&)>& receive);
 
  private:
-  // What run works out besides the summary. The first two are noted with it.
-  enum Result { kScale, kSquaredNorm, kOne, kTemporary, kVerdict, kResults };
-  static constexpr int64_t kNotedResults = 2;
+  // What run works out besides the summary.
+  enum Result { kScale, kSquaredNorm, kResults };
 
-  Scalar result(Result which) const { return {results_.data<float>() + which, device_}; }
   Loss forward(const nn::Batch& batch) const;
   void work_out_scale() const;
-  void clip_scale() const;
   Outcome read(const float* row, StepReport report) const;
 
   nn::Optimizer& optimizer_;
@@ -52,7 +49,7 @@ class TrainingStep {
   RunAhead ahead_;
   int64_t number_ = 0;
   Tensor dropout_key_;  // On a GPU only.
-  Tensor results_, noted_results_, scale_;
+  Tensor results_, scale_;
   Tensor journal_;  // A row for each step that waits to be collected: the results and the summary.
   std::vector<std::pair<Tensor, Tensor>> journal_rows_;
   std::vector<StepReport> waiting_, collected_;

@@ -1,5 +1,7 @@
 #include "lockstep/dist/trainer/step_graph.h"
 
+#include "lockstep/autograd/fast/rounded_weights.h"
+
 namespace lockstep::dist::detail {
 namespace {
 
@@ -92,14 +94,22 @@ void StepGraph::record(std::span<const nn::Batch> share) {
   memory_.emplace(
       [this] { graph_ = kernels::gpu_runtime().capture([this] { step_.run(inputs_); }); });
   recorded_form_ = form_;
+  keeps_copy_.clear();
+  for (const Tensor& parameter : parameters_)
+    keeps_copy_.push_back(fast::has_current_copy(parameter));
 }
 
 void StepGraph::replay(std::span<const nn::Batch> share) {
   for (size_t i = 0; i < share.size(); ++i) {
     for (const auto& [name, value] : share[i]) raw::copy(inputs_[i][name], value);
   }
+  // The graph reads the weights' bf16 copies, and the program may have written to the weights.
+  for (const Tensor& parameter : parameters_) {
+    if (fast::rounded_data(parameter) != nullptr) fast::rounded(parameter);
+  }
   graph_->launch();
-  for (const Tensor& parameter : parameters_) raw::mark_written(parameter);
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    (keeps_copy_[i] ? fast::mark_written_with_copy : raw::mark_written)(parameters_[i]);
 }
 
 }  // namespace lockstep::dist::detail

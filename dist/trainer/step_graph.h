@@ -41,6 +41,7 @@ class StepGraph {
 
   std::vector<size_t> model_state_;
   Form form_, last_form_, recorded_form_;
+  std::vector<bool> keeps_copy_;   // Per parameter: the graph leaves its bf16 copy current.
   std::vector<nn::Batch> inputs_;  // Where the graph reads its batches.
   std::optional<lockstep::detail::Reservation> memory_;
   std::unique_ptr<kernels::GpuGraph> graph_;

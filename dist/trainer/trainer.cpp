@@ -9,6 +9,7 @@
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/trainer/checkpoint.h"
 #include "lockstep/dist/trainer/evaluate.h"
+#include "lockstep/dist/trainer/fast_kernels.h"
 #include "lockstep/dist/trainer/loss_watch.h"
 #include "lockstep/dist/trainer/step.h"
 #include "lockstep/dist/trainer/step_graph.h"
@@ -30,6 +31,8 @@ TrainerOptions completed(TrainerOptions options, int64_t batch_size) {
   require(options.checkpoint_every == 0 || !options.checkpoint.empty(), "checkpoint_every",
           options.checkpoint_every, "0 without a checkpoint's path");
   require(is_floating(options.precision), "precision", to_string(options.precision), "f32 or bf16");
+  require(options.activations == DType::f32 || options.activations == options.precision,
+          "activations", to_string(options.activations), "f32, or bf16 along with the precision");
   if (options.couples_rows) detail::require_one_pass_per_rank(options, batch_size);
   if (options.exact && options.micro_batch == 0) options.micro_batch = (batch_size + 7) / 8;
   options.micro_batch = std::min(options.micro_batch, batch_size);
@@ -232,12 +235,14 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   agreed["replica check"] = fmt::format("every {} steps", options.check_every);
   agreed["CUDA graph"] = options.cuda_graph ? "on" : "off";
   agreed["couples_rows"] = options.couples_rows ? "on" : "off";
+  agreed["activations"] = to_string(options.activations);
   detail::require_agreement(agreed, group);
 
   state_.reset(
       new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
   State& state = *state_;
   state.follow_program();
+  detail::agree_on_fast_kernels(state.shared.parameters(), group, state.options);
   loader.set_shard(
       {group.rank(), group.world_size(), state.options.micro_batch, state.options.exact});
   state.position.batches = loader.position();

@@ -1,6 +1,7 @@
 // Stands in for the CUDA back end in a build without the toolkit.
 #include "lockstep/kernels/detail/backend.h"
 #include "lockstep/kernels/detail/check.h"
+#include "lockstep/kernels/detail/fast_table.h"
 #include "lockstep/kernels/gpu.h"
 
 namespace lockstep {
@@ -12,6 +13,7 @@ constexpr const char* kNoCudaSupport =
 }  // namespace
 
 const kernels::Backend& kernels::cuda_backend() { fail("{}", kNoCudaSupport); }
+const kernels::FastTable& kernels::fast_table() { fail("{}", kNoCudaSupport); }
 
 namespace gpu {
 

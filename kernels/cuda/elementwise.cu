@@ -1,4 +1,5 @@
 // Kernels in which each output depends on one element of each input. A thread takes a quad.
+#include "lockstep/kernels/cuda/fast/kernels.h"
 #include "lockstep/kernels/cuda/launch.cuh"
 #include "lockstep/kernels/detail/philox.h"
 
@@ -75,10 +76,7 @@ template <class To, class From>
 LOCKSTEP_KERNEL copy_kernel(Walk<2> walk, int64_t quads, To* out, const From* in) {
   for (const int64_t n : jobs(quads)) {
     const WalkQuad<2> at(walk, n);
-    const Quad<From> x = at.read(1, in);
-    Quad<To> y;
-    for (int i = 0; i < 4; ++i) y[i] = convert<To>(x[i]);
-    at.write(out, y);
+    at.write(out, converted<To>(at.read(1, in)));
   }
 }
 
@@ -196,13 +194,14 @@ void where(const Context& context, const Walk<4>& walk, DType dtype, void* out,
   });
 }
 
-LOCKSTEP_KERNEL dropout_kernel(Dropout dropout, const float* x, Output y) {
+template <class T, class Out>
+LOCKSTEP_KERNEL dropout_kernel(Dropout dropout, const T* x, Out y) {
   const uint64_t key = derive_key(*dropout.key, dropout.site);
   const float scale = 1 / (1 - dropout.probability);
   for (const int64_t n : jobs(quad_count(dropout.rows))) {
     const QuadPlace at = place_quad(dropout.rows, n);
     const RandomBlock random = philox(key, dropout.first_row + at.row, at.column / 4);
-    Quad<float> quad = load(x + at.offset, at.left);
+    Quad<float> quad = converted<float>(load(x + at.offset, at.left));
     for (int i = 0; i < 4; ++i) {
       quad[i] =
           unit_float(random.word[i]) >= dropout.probability ? quad[i] * scale : dropped(quad[i]);
@@ -211,8 +210,9 @@ LOCKSTEP_KERNEL dropout_kernel(Dropout dropout, const float* x, Output y) {
   }
 }
 
-void dropout(const Context& context, const Dropout& dropout, const float* x, Output y) {
-  launch(context, quad_count(dropout.rows), dropout_kernel, dropout, x, y);
+template <class T, class Out>
+void dropout(const Context& context, const Dropout& dropout, const T* x, Out y) {
+  launch(context, quad_count(dropout.rows), dropout_kernel<T, Out>, dropout, x, y);
 }
 
 }  // namespace
@@ -227,6 +227,8 @@ void add_elementwise(Table& table) {
   table.where = where;
   table.dropout = dropout;
 }
+
+void add_half_dropout(FastTable& table) { table.dropout = dropout; }
 
 int oldest_capability() {
   constexpr int kAscending[] = {__CUDA_ARCH_LIST__};

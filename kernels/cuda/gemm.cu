@@ -1,13 +1,10 @@
 // Matrix products: cuBLAS, followed by one pass for bias and activation. A product so small that
 // launches are its whole cost gets a single kernel of our own, and never loads cuBLAS.
+#include "lockstep/kernels/cuda/fast/kernels.h"
 #include "lockstep/kernels/cuda/launch.cuh"
 
 namespace lockstep::kernels::cuda {
 namespace {
-
-bool is_tiny_product(const Product& p) {
-  return p.k == 0 || (p.k <= 64 && p.m * p.n * p.k <= 16384);
-}
 
 LOCKSTEP_DEVICE float activate(Activation activation, float x) {
   if (activation == Activation::relu) return op::Relu::value(x, 0);
@@ -42,10 +39,11 @@ void multiply_tiny(const Context& context, const Product& p, const Epilogue& epi
          epilogue);
 }
 
-LOCKSTEP_KERNEL epilogue_kernel(Rows rows, Epilogue epilogue, float* y) {
+template <class T>
+LOCKSTEP_KERNEL epilogue_kernel(Rows rows, Epilogue epilogue, const T* sums, float* y) {
   for (const int64_t n : jobs(quad_count(rows))) {
     const QuadPlace at = place_quad(rows, n);
-    Quad<float> quad = load(y + at.offset, at.left);
+    Quad<float> quad = converted<float>(load(sums + at.offset, at.left));
     if (epilogue.bias != nullptr) {
       const Quad<float> bias = epilogue.channels == 0
                                    ? load(epilogue.bias + at.column, at.left)
@@ -63,16 +61,25 @@ LOCKSTEP_KERNEL epilogue_kernel(Rows rows, Epilogue epilogue, float* y) {
 void gemm(const Context& context, const Gemm& g) {
   const Product product{g.m, g.n, g.k, g.a, g.b, g.c, g.n, g.m * g.n, g.batch, g.operands};
   const Epilogue epilogue{g.bias, 0, g.activation, g.before_activation};
-  if (is_tiny_product(product)) return multiply_tiny(context, product, epilogue);
+  if (is_tiny_product(g.m, g.n, g.k)) return multiply_tiny(context, product, epilogue);
   multiply(context, product);
   apply_epilogue(context, {g.batch * g.m, g.n}, epilogue, g.c.data);
+}
+
+void conv_epilogue(const Context& context, const Conv& c, DType dtype, const void* sums,
+                   const float* bias, Activation activation, float* y) {
+  const Rows planes{c.batch * c.out_channels, c.y.out * c.x.out};
+  const Epilogue epilogue{bias, c.out_channels, activation, nullptr};
+  if (dtype == DType::f32) return apply_epilogue(context, planes, epilogue, y);
+  launch(context, quad_count(planes), epilogue_kernel<BFloat16>, planes, epilogue,
+         static_cast<const BFloat16*>(sums), y);
 }
 
 }  // namespace
 
 void multiply(const Context& context, const Product& product) {
   if (product.batch * product.m * product.n == 0) return;
-  if (is_tiny_product(product)) return multiply_tiny(context, product, {});
+  if (is_tiny_product(product.m, product.n, product.k)) return multiply_tiny(context, product, {});
   multiply_in_cublas(context, product);
 }
 
@@ -81,9 +88,10 @@ void apply_epilogue(const Context& context, Rows rows, const Epilogue& epilogue,
       epilogue.before_activation == nullptr) {
     return;
   }
-  launch(context, quad_count(rows), epilogue_kernel, rows, epilogue, y);
+  launch(context, quad_count(rows), epilogue_kernel<float>, rows, epilogue, y, y);
 }
 
 void add_gemm(Table& table) { table.gemm = gemm; }
+void add_conv_epilogue(FastTable& table) { table.conv_epilogue = conv_epilogue; }
 
 }  // namespace lockstep::kernels::cuda

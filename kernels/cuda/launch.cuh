@@ -3,12 +3,13 @@
 #include "lockstep/kernels/cuda/gate.h"
 #include "lockstep/kernels/cuda/kernels.h"
 
-// What all kernels are built from. Which thread adds which element follows from shapes alone, never
-// from a pointer's alignment or the size of the card, so the bits repeat.
+// What all kernels are built from. Which thread adds which element follows from shapes and the size
+// of the workspace, never from a pointer's alignment or the number of processors, so the bits
+// repeat.
 namespace lockstep::kernels::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kThreads = 256;  // In every block.
+constexpr int kThreads = 256;  // In every block but those of fast attention.
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 #define LOCKSTEP_KERNEL __global__ __launch_bounds__(kThreads) void
@@ -105,6 +106,17 @@ LOCKSTEP_DEVICE void store(Output out, int64_t offset, int64_t left, Quad<float>
     for (int i = 0; i < 4; ++i) quad[i] = old[i] + quad[i];
   }
   store(out.data + offset, left, quad);
+}
+
+template <class To, class From>
+LOCKSTEP_DEVICE Quad<To> converted(const Quad<From>& from) {
+  Quad<To> to;
+  for (int i = 0; i < 4; ++i) to[i] = convert<To>(from[i]);
+  return to;
+}
+
+LOCKSTEP_DEVICE void store(BFloat16* out, int64_t offset, int64_t left, const Quad<float>& quad) {
+  store(out + offset, left, converted<BFloat16>(quad));
 }
 
 LOCKSTEP_DEVICE void store_one(Output out, int64_t offset, float value) {

@@ -30,6 +30,7 @@ LOCKSTEP_DEVICE void update_quad(const Step& step, const Segment& segment, float
   }
   if (segment.first != nullptr) store(segment.first + at, left, first);
   store(segment.value + at, left, value);
+  if (segment.rounded != nullptr) store(segment.rounded, at, left, value);
 }
 
 template <class Step>
@@ -79,8 +80,19 @@ void update(const Context& context, const Sweep& sweep) {
   launch(context, sweep.segment_count, count_steps_kernel, sweep);
 }
 
+LOCKSTEP_KERNEL step_scale_kernel(StepScale scale) {
+  if (threadIdx.x == 0) scale.work_out();
+}
+
+void step_scale(const Context& context, const StepScale& scale) {
+  launch(context, 1, step_scale_kernel, scale);
+}
+
 }  // namespace
 
-void add_update(Table& table) { table.update = update; }
+void add_update(Table& table) {
+  table.step_scale = step_scale;
+  table.update = update;
+}
 
 }  // namespace lockstep::kernels::cuda

@@ -230,6 +230,7 @@ struct Table {
   void (*pool)(C, const Pool&, const float* x, float* y, int32_t* winners);
   void (*pool_backward)(C, const Pool&, const int32_t* winners, const float* dy, Output dx);
 
+  void (*step_scale)(C, const StepScale&);
   void (*update)(C, const Sweep&);
 };
 

@@ -22,6 +22,7 @@ struct Segment {
   float* second;
   int64_t count;
   int64_t group;
+  BFloat16* rounded = nullptr;  // GPU only: if not null, gets the new value too.
   bool operator==(const Segment&) const = default;
 };
 
@@ -34,6 +35,26 @@ struct Sweep {
   const GroupSettings* groups;
   int64_t* steps;               // Per segment. The sweep adds one for each that it updates.
   const float* gradient_scale;  // Null means 1. If it is not finite, nothing changes.
+};
+
+// The one factor that divides summed gradients by their weight, and clips them. It comes out
+// infinite or NaN, which a sweep takes as "change nothing", if the weight is 0 or if anything was
+// not finite.
+struct StepScale {
+  const float* weight;
+  const float* squared_norm;  // Of the summed gradients. May be null if there is no clipping.
+  const float* witnesses;     // Further numbers that must be finite.
+  int64_t witness_count;
+  float clip;  // The most that the norm may be; 0 for no limit.
+  float* scale;
+
+  LOCKSTEP_INLINE void work_out() const {
+    float factor = 1 / *weight, witness = squared_norm != nullptr ? *squared_norm : 0;
+    // As in clip_grad_norm_.
+    if (clip > 0) factor *= op::Min::value(clip / (sqrtf(witness) * factor + 1e-6f), 1.f);
+    for (int64_t i = 0; i < witness_count; ++i) witness += witnesses[i];
+    *scale = factor + witness * 0;
+  }
 };
 
 LOCKSTEP_INLINE bool takes_step(const Segment& segment, float gradient_scale) {

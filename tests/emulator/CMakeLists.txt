@@ -7,7 +7,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x
 endif()
 
 set(cuda_dir ${PROJECT_SOURCE_DIR}/kernels/cuda)
-file(GLOB kernels CONFIGURE_DEPENDS ${cuda_dir}/*.cu)
+file(GLOB kernels CONFIGURE_DEPENDS ${cuda_dir}/*.cu ${cuda_dir}/fast/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(emulated_kernels OBJECT ${kernels})
 add_library(emulated_gpu OBJECT ${LOCKSTEP_CUDA_HOST_SOURCES})

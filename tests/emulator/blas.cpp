@@ -7,6 +7,7 @@
 
 #include "lockstep/kernels/detail/scalar.h"
 #include "tests/emulator/emulator.h"
+#include "tests/emulator/matrices.h"
 
 struct cublasContext {
   cudaStream_t stream = nullptr;
@@ -14,50 +15,41 @@ struct cublasContext {
 };
 
 namespace emulator {
-namespace {
 
 using lockstep::kernels::BFloat16;
+using lockstep::kernels::convert;
 
-// A batch of matrices that are [rows, columns] once `op` has been applied.
-struct BlasOperand {
-  const void* data;
-  cudaDataType type;
-  cublasOperation_t op;
-  int64_t rows, columns, leading, stride;
+float read_element(const void* data, bool is_bf16, int64_t index, bool tf32) {
+  if (is_bf16) return convert<float>(static_cast<const BFloat16*>(data)[index]);
+  const float value = static_cast<const float*>(data)[index];
+  return tf32 ? std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x1000) & ~0x1FFFu) : value;
+}
 
-  size_t element_bytes() const { return type == CUDA_R_16BF ? 2 : 4; }
-  int64_t offset(int64_t item, int64_t row, int64_t column) const {
-    return item * stride + (op == CUBLAS_OP_T ? column + row * leading : row + column * leading);
+void write_element(void* data, bool is_bf16, int64_t index, float value) {
+  if (is_bf16) {
+    static_cast<BFloat16*>(data)[index] = convert<BFloat16>(value);
+  } else {
+    static_cast<float*>(data)[index] = value;
   }
+}
 
-  bool is_valid(int64_t batch) const {
-    require_reachable(data, (offset(batch - 1, rows - 1, columns - 1) + 1) * element_bytes(),
-                      "a cuBLAS operand");
-    return leading >= (op == CUBLAS_OP_T ? columns : rows) && stride >= 0 &&
-           reinterpret_cast<uintptr_t>(data) % element_bytes() == 0;
+bool BlasOperand::is_valid(int64_t batch) const {
+  require_reachable(data, (offset(batch - 1, rows - 1, columns - 1) + 1) * element_bytes(),
+                    "a cuBLAS operand");
+  return leading >= (op == CUBLAS_OP_T ? columns : rows) && stride >= 0 &&
+         reinterpret_cast<uintptr_t>(data) % element_bytes() == 0;
+}
+
+std::vector<float> BlasOperand::read(int64_t item, bool tf32) const {
+  std::vector<float> values(rows * columns);
+  for (int64_t column = 0; column < columns; ++column) {
+    for (int64_t row = 0; row < rows; ++row)
+      values[column * rows + row] = read_element(data, is_bf16(), offset(item, row, column), tf32);
   }
+  return values;
+}
 
-  // Column after column. TF32 keeps ten bits of the fraction.
-  std::vector<float> read(int64_t item, bool tf32) const {
-    std::vector<float> values(rows * columns);
-    for (int64_t column = 0; column < columns; ++column) {
-      for (int64_t row = 0; row < rows; ++row) {
-        const int64_t at = offset(item, row, column);
-        float value =
-            type == CUDA_R_16BF
-                ? lockstep::kernels::convert<float>(static_cast<const BFloat16*>(data)[at])
-                : static_cast<const float*>(data)[at];
-        if (tf32)
-          value = std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x1000) & ~0x1FFFu);
-        values[column * rows + row] = value;
-      }
-    }
-    return values;
-  }
-};
-
-void multiply_item(const BlasOperand& a, const BlasOperand& b, const BlasOperand& c, int64_t item,
-                   float alpha, float beta, bool tf32) {
+void BlasProduct::compute(int64_t item) const {
   const std::vector<float> left = a.read(item, tf32), right = b.read(item, tf32);
   std::vector<float> sums(c.rows);
   for (int64_t column = 0; column < c.columns; ++column) {
@@ -66,14 +58,16 @@ void multiply_item(const BlasOperand& a, const BlasOperand& b, const BlasOperand
       const float factor = right[column * b.rows + k];
       for (int64_t row = 0; row < c.rows; ++row) sums[row] += left[k * a.rows + row] * factor;
     }
-    float* out = static_cast<float*>(const_cast<void*>(c.data)) + c.offset(item, 0, column);
     for (int64_t row = 0; row < c.rows; ++row) {
-      out[row] = beta == 0 ? alpha * sums[row] : alpha * sums[row] + beta * out[row];
+      const int64_t at = c.offset(item, row, column);
+      float value = alpha * sums[row];
+      if (beta != 0) value += beta * read_element(c.data, c.is_bf16(), at);
+      if (bias != nullptr) value += read_element(bias, c.is_bf16(), row);
+      write_element(const_cast<void*>(c.data), c.is_bf16(), at, value);
     }
   }
 }
 
-}  // namespace
 }  // namespace emulator
 
 cublasStatus_t cublasGetProperty(libraryPropertyType property, int* value) {
@@ -82,6 +76,7 @@ cublasStatus_t cublasGetProperty(libraryPropertyType property, int* value) {
 }
 
 const char* cublasGetStatusString(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return "the requested functionality is not supported";
   return status == CUBLAS_STATUS_INVALID_VALUE ? "an unsupported value or parameter was passed"
                                                : "the function failed to launch on the GPU";
 }
@@ -126,12 +121,15 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
   if (!handle->has_workspace && emulator::is_capturing(handle->stream)) {
     emulator::die("cuBLAS would allocate inside a graph, as it has no workspace");
   }
-  const float scale = *static_cast<const float*>(alpha), kept = *static_cast<const float*>(beta);
+  emulator::note_launch("cublas");
+  const emulator::BlasProduct product{left,
+                                      right,
+                                      out,
+                                      *static_cast<const float*>(alpha),
+                                      *static_cast<const float*>(beta),
+                                      precision == CUBLAS_COMPUTE_32F_FAST_TF32};
   const cudaError_t status = emulator::enqueue(handle->stream, [=] {
-    for (int item = 0; item < batch; ++item) {
-      emulator::multiply_item(left, right, out, item, scale, kept,
-                              precision == CUBLAS_COMPUTE_32F_FAST_TF32);
-    }
+    for (int item = 0; item < batch; ++item) product.compute(item);
     return true;
   });
   return status == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;

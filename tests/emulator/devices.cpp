@@ -1,5 +1,6 @@
 // Cards, contexts, and the libraries that can be loaded.
-#include <cublas_v2.h>
+#include <cublasLt.h>
+#include <cudnn.h>
 #include <nccl.h>
 #include <unistd.h>
 
@@ -43,6 +44,11 @@ const std::vector<int>& visible_cards() {
 }
 
 bool is_visible(int device) { return device >= 0 && device < std::ssize(visible_cards()); }
+
+int capability_of(int card) {
+  if (card == 0 && has_fault("old_card")) return 61;
+  return has_fault("no_bf16") ? 75 : 80;
+}
 
 int driver_device(int* device, int index) {
   *device = index;
@@ -91,6 +97,7 @@ Lock begin_call() {
 bool thread_has_context() { return context_is_current; }
 
 int current_card() { return visible_cards().at(current_device); }
+int current_capability() { return capability_of(current_card()); }
 
 }  // namespace emulator
 
@@ -135,8 +142,8 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   if (!emulator::is_visible(device)) return cudaErrorInvalidDevice;
   const int card = emulator::visible_cards()[device];
-  const bool old = card == 0 && emulator::has_fault("old_card");
-  *properties = {"Emulated GPU", {}, emulator::kCardBytes, old ? 6 : 8, old ? 1 : 0};
+  const int capability = emulator::capability_of(card);
+  *properties = {"Emulated GPU", {}, emulator::kCardBytes, capability / 10, capability % 10};
   if (emulator::has_fault("mig")) std::strcat(properties->name, " MIG 1g.10gb");
   properties->uuid.bytes[15] = static_cast<char>(card);
   return cudaSuccess;
@@ -179,6 +186,27 @@ void* SharedLibrary::address_of(const char* name) const {
       EXPORT(cublasSetStream),
       EXPORT(cublasSetWorkspace),
       EXPORT(cublasGemmStridedBatchedEx),
+      EXPORT(cublasLtGetStatusString),
+      EXPORT(cublasLtCreate),
+      EXPORT(cublasLtMatmulDescCreate),
+      EXPORT(cublasLtMatmulDescDestroy),
+      EXPORT(cublasLtMatmulDescSetAttribute),
+      EXPORT(cublasLtMatrixLayoutCreate),
+      EXPORT(cublasLtMatrixLayoutDestroy),
+      EXPORT(cublasLtMatmulPreferenceCreate),
+      EXPORT(cublasLtMatmulPreferenceDestroy),
+      EXPORT(cublasLtMatmulPreferenceSetAttribute),
+      EXPORT(cublasLtMatmulAlgoGetHeuristic),
+      EXPORT(cublasLtMatmul),
+      EXPORT(cudnnGetErrorString),
+      EXPORT(cudnnCreate),
+      EXPORT(cudnnSetStream),
+      EXPORT(cudnnBackendCreateDescriptor),
+      EXPORT(cudnnBackendDestroyDescriptor),
+      EXPORT(cudnnBackendSetAttribute),
+      EXPORT(cudnnBackendGetAttribute),
+      EXPORT(cudnnBackendFinalize),
+      EXPORT(cudnnBackendExecute),
       EXPORT(ncclGetVersion),
       EXPORT(ncclGetErrorString),
       EXPORT(ncclGetLastError),

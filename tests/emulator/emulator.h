@@ -6,7 +6,8 @@
 //   EMULATOR_GPUS=N         How many cards the machine has (2). CUDA_VISIBLE_DEVICES applies.
 //   EMULATOR_ORDER=reverse  Threads and blocks run backwards, and streams that nobody waits for run
 //                           first. By default a stream runs only as far as someone needs.
-//   EMULATOR_FAULT=NAME     Something is wrong: see has_fault's callers.
+//   EMULATOR_FAULT=NAME     Something is wrong: see has_fault's callers. With wrong_KERNEL,
+//                           that kernel's first block does nothing, or that library's sums are off.
 //
 // Each context that a process creates is announced on standard error.
 
@@ -15,6 +16,10 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <vector>
+
+// Saves the callee-saved registers and the stack pointer to `from`, and continues at `to`.
+extern "C" void emulator_switch_stack(void** from, void** to);
 
 namespace emulator {
 
@@ -34,6 +39,7 @@ bool thread_has_context();
 
 // As the machine numbers it, whatever CUDA_VISIBLE_DEVICES says.
 int current_card();
+int current_capability();
 
 // ---- Memory
 
@@ -59,6 +65,17 @@ bool advance_owner(const void* owner);
 // Waits for all streams, as freeing memory does.
 cudaError_t finish_all_streams(Lock& lock);
 
-void run_grid(dim3 grid, unsigned threads, const std::function<void()>& thread);
+// ---- Kernels
+
+constexpr size_t kMostSharedBytes = size_t{99} << 10;  // The least among cards with bf16.
+
+// The kernels and library calls that `work` launches, in order. Names lack their "_kernel".
+std::vector<std::string> launches_of(const std::function<void()>& work);
+// For that list. Returns whether a fault is planted in this launch.
+bool note_launch(const std::string& name);
+
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+void begin_block(size_t dynamic_shared_bytes);
+void end_thread();
 
 }  // namespace emulator

@@ -5,8 +5,6 @@
 #include "tests/emulator/emulator.h"
 #include "tests/emulator/sanitizer.h"
 
-// Saves the callee-saved registers and the stack pointer to `from`, and continues at `to`.
-extern "C" void emulator_switch_stack(void** from, void** to);
 asm(R"(
   .pushsection .text
   .globl emulator_switch_stack
@@ -66,6 +64,7 @@ void fiber_main() {
   note_arrival(nullptr, true);
   for (;;) {
     (*kernel_thread)();
+    end_thread();
     pause_fiber(FiberState::finished);
   }
 }
@@ -135,7 +134,9 @@ const uint32_t* share_in_warp(unsigned mask, uint32_t word) {
   return shared_words;
 }
 
-void run_grid(dim3 grid, unsigned threads, const std::function<void()>& thread) {
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+  const dim3 grid = config.gridDim;
+  const unsigned threads = config.blockDim.x;
   for (unsigned i = 0; i < threads; ++i) {
     if (fibers[i].stack == nullptr) create_fiber(i);
   }
@@ -144,24 +145,9 @@ void run_grid(dim3 grid, unsigned threads, const std::function<void()>& thread) 
   for (unsigned i = 0; i < grid.x * grid.y; ++i) {
     const unsigned block = in_order(i, grid.x * grid.y);
     blockIdx = {block % grid.x, block / grid.x, 0};
+    begin_block(config.dynamicSmemBytes);
     run_block(threads);
   }
-}
-
-cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> thread) {
-  const dim3 grid = config.gridDim, block = config.blockDim;
-  if (grid.x == 0 || grid.x > INT32_MAX || grid.y == 0 || grid.y > 65535 || block.x == 0 ||
-      block.x > 1024) {
-    return cudaErrorInvalidConfiguration;
-  }
-  if (grid.z != 1 || block.y != 1 || block.z != 1 || block.x % kLanes != 0) {
-    die("only flat blocks of whole warps, in grids of two dimensions, are emulated");
-  }
-  const Lock lock = begin_call();
-  return enqueue(config.stream, [=, thread = std::move(thread)] {
-    run_grid(grid, block.x, thread);
-    return true;
-  });
 }
 
 }  // namespace emulator

@@ -164,6 +164,18 @@ cudaError_t cudaFreeHost(void* start) {
   return cudaSuccess;
 }
 
+cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned) {
+  const auto lock = emulator::begin_call();
+  emulator::remember(start, {bytes, true});
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* start) {
+  const auto lock = emulator::begin_call();
+  emulator::forget(start, true);
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
   const auto lock = emulator::begin_call();
   *total = emulator::kCardBytes;

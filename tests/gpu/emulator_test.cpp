@@ -2,6 +2,10 @@
 #include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
+#include <cublasLt.h>
+#include <cudnn.h>
+#include "lockstep/kernels/cuda/fast/instructions.cuh"
+
 namespace {
 
 class EmulatorDeathTest : public testing::Test {
@@ -12,8 +16,8 @@ class EmulatorDeathTest : public testing::Test {
     ASSERT_EQ(cudaMalloc(reinterpret_cast<void**>(&data_), 64 * sizeof(float)), cudaSuccess);
   }
 
-  void run(void (*kernel)(float*), float* data) const {
-    const cudaLaunchConfig_t config{1, 64, stream_};
+  void run(void (*kernel)(float*), float* data, size_t shared_bytes = 0) const {
+    const cudaLaunchConfig_t config{1, 64, shared_bytes, stream_};
     ASSERT_EQ(cudaLaunchKernelEx(&config, kernel, data), cudaSuccess);
     ASSERT_EQ(cudaStreamSynchronize(stream_), cudaSuccess);
   }
@@ -40,7 +44,7 @@ TEST_F(EmulatorDeathTest, NorCanItBeGivenHostMemoryInAStruct) {
     float *device, *host;
   };
   float host[64];
-  const cudaLaunchConfig_t config{1, 64, stream_};
+  const cudaLaunchConfig_t config{1, 64, 0, stream_};
   void (*kernel)(Operands) = [](Operands) {};
   EXPECT_DEATH(cudaLaunchKernelEx(&config, kernel, Operands{data_, host}),
                "host pointer at byte 8");
@@ -60,6 +64,57 @@ TEST_F(EmulatorDeathTest, AllThreadsMustReachABarrierOrShuffle) {
   };
   EXPECT_DEATH(run(barrier, data_), "not all threads");
   EXPECT_DEATH(run(shuffle, data_), "not all 32 lanes");
+}
+
+namespace gpu = lockstep::kernels::cuda;
+using lockstep::kernels::BFloat16;
+
+BFloat16* shared_halves() { return static_cast<BFloat16*>(gpu::dynamic_shared_memory()); }
+
+TEST_F(EmulatorDeathTest, ABackgroundCopyArrivesOnlyWhenItIsWaitedFor) {
+  const auto copy = [](float* x) {
+    if (threadIdx.x > 0) return;
+    auto* shared = static_cast<float*>(gpu::dynamic_shared_memory());
+    x[0] = 1;
+    gpu::start_copy(shared, x, true);
+    gpu::commit_copies();
+    gpu::wait_for_copies<1>();
+    EXPECT_NE(*shared, 1);
+    gpu::wait_for_copies<0>();
+    EXPECT_EQ(*shared, 1);
+  };
+  run(copy, data_, 16);
+  EXPECT_DEATH(run([](float* x) { gpu::start_copy(shared_halves(), x, true); }, data_, 16),
+               "never waited for");
+}
+
+TEST_F(EmulatorDeathTest, TilesMustBeAlignedAndWithinSharedMemory) {
+  EXPECT_DEATH(run([](float* x) { gpu::start_copy(shared_halves(), x + 1, true); }, data_, 16),
+               "misaligned source");
+  EXPECT_DEATH(run([](float*) { gpu::load_squares(shared_halves() + 4); }, data_, 32),
+               "misaligned address");
+  EXPECT_DEATH(run([](float*) { gpu::load_squares(shared_halves() + 16); }, data_, 32),
+               "beyond the launch's");
+}
+
+TEST_F(EmulatorDeathTest, MoreThan48KibOfSharedMemoryMustBeAskedFor) {
+  void (*kernel)(float*) = [](float* x) { *x = 48; };
+  const cudaLaunchConfig_t config{1, 64, 49 << 10, stream_};
+  constexpr auto kLimit = cudaFuncAttributeMaxDynamicSharedMemorySize;
+  EXPECT_EQ(cudaLaunchKernelEx(&config, kernel, data_), cudaErrorInvalidValue);
+  EXPECT_EQ(cudaFuncSetAttribute(kernel, kLimit, 100 << 10), cudaErrorInvalidValue);
+  EXPECT_EQ(cudaFuncSetAttribute(kernel, kLimit, 49 << 10), cudaSuccess);
+  run(kernel, data_, 49 << 10);
+}
+
+TEST_F(EmulatorDeathTest, TheLibrariesRefuseBadDescriptors) {
+  cublasLtMatrixLayout_t layout = nullptr;
+  EXPECT_EQ(cublasLtMatrixLayoutCreate(&layout, CUDA_R_16BF, 9, 2, 8), CUBLAS_STATUS_INVALID_VALUE);
+  cudnnBackendDescriptor_t tensor = nullptr;
+  ASSERT_EQ(cudnnBackendCreateDescriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR, &tensor),
+            CUDNN_STATUS_SUCCESS);
+  EXPECT_EQ(cudnnBackendFinalize(tensor), CUDNN_STATUS_BAD_PARAM);
+  cudnnBackendDestroyDescriptor(tensor);
 }
 
 }  // namespace

@@ -13,7 +13,8 @@ namespace lockstep::apps::doctor {
 namespace {
 
 void print_section(const std::string& title, const Rows& rows) {
-  std::vector<size_t> widths(rows.at(0).size());
+  if (rows.empty()) return;
+  std::vector<size_t> widths(rows[0].size());
   for (const Row& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
   }
@@ -56,17 +57,20 @@ Findings merge_findings(const dist::ProcessGroup& group, const Findings& own) {
   return merged;
 }
 
-void report_on_job(const Findings& machine_findings) {
+void report_on_job(Findings own_findings) {
   const dist::ProcessGroup group = dist::init_process_group();
   const Examination ranks = examine_ranks(group);
   const Examination links = examine_links(group);
-  Findings findings = merge_findings(group, machine_findings);
+  const Examination kernels = examine_kernels(group);
+  own_findings.insert(own_findings.end(), kernels.findings.begin(), kernels.findings.end());
+  Findings findings = merge_findings(group, own_findings);
   if (group.rank() != 0) return;
   const dist::GroupInfo& info = group.info();
   print_section("Job", {{"back end", to_string(info.backend), info.backend_reason},
                         {"device", to_string(info.device), info.device_reason}});
   print_section("Ranks", ranks.rows);
   print_section("Ring links", links.rows);
+  print_section("Fast kernels of rank 0", kernels.rows);
   findings.insert(findings.end(), ranks.findings.begin(), ranks.findings.end());
   findings.insert(findings.end(), links.findings.begin(), links.findings.end());
   print_findings(findings);
@@ -81,8 +85,17 @@ void report() {
     print_settings(settings);
   }
   if (settings.world_size > 1) return report_on_job(machine.findings);
-  print_findings(machine.findings);
-  dist::init_process_group();  // Throws what a real run with these settings would.
+  Findings findings = machine.findings;
+  try {
+    // Throws what a real run with these settings would.
+    const Examination kernels = examine_kernels(dist::init_process_group());
+    print_section("Fast kernels", kernels.rows);
+    findings.insert(findings.end(), kernels.findings.begin(), kernels.findings.end());
+  } catch (const Error&) {
+    print_findings(findings);
+    throw;
+  }
+  print_findings(findings);
 }
 
 }  // namespace

@@ -24,6 +24,8 @@ struct Examination {
 
 // Starts no GPU, so that the contexts which examine_ranks counts are the job's own.
 Examination examine_machine(const dist::Settings& settings);
+// This rank's fast kernels, against the plain ones. No rows on the CPU.
+Examination examine_kernels(const dist::ProcessGroup& group);
 // These two are collective, and give all ranks the same result.
 Examination examine_ranks(const dist::ProcessGroup& group);
 Examination examine_links(const dist::ProcessGroup& group);

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "apps/commands/doctor/doctor.h"
+#include "lockstep/autograd/fast_kernels.h"
 #include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/os.h"
 
@@ -102,6 +103,21 @@ void examine_open_files(Examination& seen) {
 }
 
 }  // namespace
+
+Examination examine_kernels(const dist::ProcessGroup& group) {
+  Examination seen;
+  if (group.device() != Device::cuda) return seen;
+  for (const auto& [kernel, problem, is_wrong] : gpu::check_fast_kernels()) {
+    seen.rows.push_back(
+        {kernel, problem.empty() ? "agrees with the plain kernel" : "off: " + problem});
+    if (problem.empty()) continue;
+    seen.findings.push_back({fmt::format("The fast {} kernel is off: {}.", kernel, problem),
+                             is_wrong ? "Runs use the plain one, and are slower. Please report "
+                                        "this, with the card and driver."
+                                      : "Runs use the plain one, and are slower."});
+  }
+  return seen;
+}
 
 Examination examine_machine(const dist::Settings& settings) {
   Examination seen{.rows = {{"lockstep", LOCKSTEP_VERSION}}};

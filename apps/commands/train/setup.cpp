@@ -33,7 +33,9 @@ void add_step_flags(cli::Command& command, StepFlags& flags) {
   command.flag("--weight-decay", flags.weight_decay, "Default: 0.01 for adamw, else 0").at_least(0);
   command.flag("--clip", flags.clip, "The most that the gradient's norm may be; 0 for no limit")
       .at_least(0);
-  command.flag("--precision", flags.precision, "Of the operands of matrix products")
+  command
+      .flag("--precision", flags.precision,
+            "Of the operands of matrix products, and on a GPU of activations")
       .one_of({"f32", "bf16"});
   command.flag("--cuda-graph", flags.cuda_graph, "Record a step on the GPU, and replay it");
 }
@@ -62,13 +64,15 @@ std::unique_ptr<nn::Optimizer> make_optimizer(const StepFlags& flags, Task& task
 
 dist::TrainerOptions make_trainer_options(const StepFlags& flags, const Task& task, int64_t batch) {
   const int64_t exact_default = std::min((batch + 7) / 8, task.recipe.exact_micro_batch);
+  const DType precision = flags.precision == "bf16" ? DType::bf16 : DType::f32;
   return {.micro_batch = flags.micro_batch.value_or(flags.exact ? exact_default : 0),
           .exact = flags.exact,
           .clip = flags.clip,
           .seed = flags.task.seed,
-          .precision = flags.precision == "bf16" ? DType::bf16 : DType::f32,
+          .precision = precision,
           .cuda_graph = flags.cuda_graph,
-          .definition = {{"model", task.description}}};
+          .definition = {{"model", task.description}},
+          .activations = precision};
 }
 
 }  // namespace lockstep::apps

@@ -122,6 +122,7 @@ void add_elementwise_kernels(Table& table) {
   table.unary_backward = unary_backward;
   table.binary = binary;
   table.dropout = dropout;
+  table.step_scale = [](const Context&, const StepScale& scale) { scale.work_out(); };
   table.update = update;
 }
 

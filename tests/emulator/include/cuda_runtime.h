@@ -5,6 +5,7 @@
 
 #include <math.h>
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -33,6 +34,7 @@ enum cudaError_t {
 };
 enum cudaMemcpyKind { cudaMemcpyDefault };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 constexpr unsigned cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2, cudaHostAllocMapped = 2;
 constexpr unsigned cudaGraphInstantiateFlagUseNodePriority = 8;
@@ -58,7 +60,11 @@ struct dim3 {
 };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
   cudaStream_t stream;
+};
+struct cudaFuncAttributes {
+  int ptxVersion;
 };
 
 const char* cudaGetErrorString(cudaError_t status);
@@ -74,6 +80,8 @@ cudaError_t cudaMalloc(void** memory, size_t bytes);
 cudaError_t cudaFree(void* memory);
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned flags);
 cudaError_t cudaFreeHost(void* memory);
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned flags);
+cudaError_t cudaHostUnregister(void* memory);
 cudaError_t cudaMemGetInfo(size_t* available, size_t* total);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t);
 
@@ -100,7 +108,10 @@ namespace emulator {
 void require_reachable(const void* pointer, size_t bytes, const char* role);
 // No word of the struct may be an address in ordinary host memory.
 void refuse_host_pointers(const void* members, size_t bytes);
-cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> thread);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
+                   std::function<void()> thread);
+cudaError_t allow_shared_bytes(const void* kernel, int bytes);
+int code_version();
 void block_barrier(int line);
 // Every lane of the warp gives a word, and gets all 32.
 const uint32_t* share_in_warp(unsigned mask, uint32_t word);
@@ -125,7 +136,19 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
     }
   };
   (check(arguments), ...);
-  return emulator::launch(*config, [=] { kernel(arguments...); });
+  return emulator::launch(*config, reinterpret_cast<const void*>(kernel),
+                          [=] { kernel(arguments...); });
+}
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int value) {
+  return emulator::allow_shared_bytes(reinterpret_cast<const void*>(kernel), value);
+}
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  attributes->ptxVersion = emulator::code_version();
+  return cudaSuccess;
 }
 
 // ---- Device code. One block runs at a time, and its threads take turns.
@@ -142,6 +165,10 @@ inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier
 
 inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t word, int distance) {
   return emulator::share_in_warp(mask, word)[threadIdx.x % 32 ^ distance];
+}
+
+inline uint32_t __shfl_sync(unsigned mask, uint32_t word, int lane) {
+  return emulator::share_in_warp(mask, word)[lane];
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
@@ -164,6 +191,10 @@ void __stwb(Vector* address, Vector value) {
 
 inline int __ffs(unsigned bits) { return __builtin_ffs(static_cast<int>(bits)); }
 inline float __fmaf_rn(float a, float b, float c) { return a * b + c; }
+
+inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0 : a / b; }
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 inline int atomicCAS(int* address, int expected, int desired) {
   const int old = *address;
