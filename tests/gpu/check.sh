@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything that needs a real GPU. It uses no network, and ends within 8 minutes.
+# Everything that needs a real GPU. It uses no network, and ends within 10 minutes.
 #
 #   tests/gpu/check.sh BUILD_DIR [--emulated]
 #
@@ -17,7 +17,7 @@ LOCKSTEP_TEST_SOURCE=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 export LOCKSTEP_TEST_BUILD LOCKSTEP_TEST_SOURCE
 tests=$LOCKSTEP_TEST_BUILD/tests/bin
 logs=${GPU_CHECK_LOGS:-$LOCKSTEP_TEST_BUILD/gpu-check}
-budget=465
+budget=570
 packed=$LOCKSTEP_TEST_BUILD/packed-libraries
 [[ -d $packed ]] && export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$packed
 PATH+=:${CUDA_HOME:-/usr/local/cuda}/bin  # For compute-sanitizer.
@@ -66,13 +66,16 @@ check() {
 
 ranks() { check "$1" "$2" "$tests/gpu_test" "--gtest_filter=Gpu/GpuTraining.$3*/$machine"; }
 
-check "op table against the CPU" 60 "$ops"
+check "op table and fast kernels" 90 "$ops"
 ranks "training parity" 90 OneRank
+check "bf16 training" 60 "$tests/gpu_test" "--gtest_filter=Gpu/GpuBf16.*/$machine"
 ranks "ranks through the host" 40 Host
 ranks "NCCL ranks" 90 Nccl
 ranks "a killed NCCL rank" 40 KilledNccl
 
 # Not the runtime's tests, whose failed calls are deliberate.
+sanitized='GpuKernels.*:FastKernels.A*:FastKernels.Gradients*:GpuGraph.Replay*'
+sanitized+=':*/*pool2d_options:*/where:*/casts'
 for tool in memcheck racecheck initcheck; do
   if [[ $machine != real ]]; then
     note "compute-sanitizer $tool" "skipped: it needs a real GPU"
@@ -80,7 +83,7 @@ for tool in memcheck racecheck initcheck; do
     note "compute-sanitizer $tool" "skipped: it is not on the PATH"
   else
     check "compute-sanitizer $tool" 40 compute-sanitizer --tool $tool --error-exitcode 1 \
-      "$ops" '--gtest_filter=GpuKernels.*:GpuGraph.Replay*:*/*pool2d_options:*/where:*/casts'
+      "$ops" "--gtest_filter=$sanitized"
   fi
 done
 

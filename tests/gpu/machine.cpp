@@ -23,6 +23,14 @@ Env Machine::env(Env added) const {
   return added;
 }
 
+Env Machine::nccl_env(int rank, int ranks) const {
+  if (ranks <= (emulated_cards > 0 ? emulated_cards : std::ssize(gpu::survey().cards))) return {};
+  return {{"LOCKSTEP_BACKEND", "nccl"},
+          {"NCCL_HOSTID", "rank" + std::to_string(rank)},
+          {"NCCL_SOCKET_IFNAME", "lo"},
+          {"NCCL_NET", "Socket"}};
+}
+
 GpuJob::GpuJob(const Machine& machine, int ranks, const std::string& scenario, const Args& words,
                const Env& env, const std::function<Env(int rank)>& own_env) {
   Args command{machine.program("gpu_rank"), scenario, folder_.path()};

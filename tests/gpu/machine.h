@@ -16,6 +16,8 @@ struct Machine {
   std::string why_unusable() const;
   std::string program(const std::string& file) const;
   Env env(Env added) const;
+  // Where cards are too few for NCCL, this tells it that each rank is a machine of its own.
+  Env nccl_env(int rank, int ranks) const;
 };
 inline std::ostream& operator<<(std::ostream& stream, const Machine& machine) {
   return stream << machine.name;

@@ -14,7 +14,7 @@ folder=$(cd "$2" && pwd)
 programs=(bin/lockstep tests/bin/{gpu_test,gpu_ops_test,gpu_rank})
 
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
-cp --parents tests/gpu/check.sh tests/fixtures/*.safetensors tests/peers/*.py "$folder"
+cp -r --parents tests/gpu/check.sh tests/fixtures/{*.safetensors,gpt} tests/peers/*.py "$folder"
 cd "$build"
 cp --parents "${programs[@]}" "$folder/build"
 # Not the C and C++ runtimes: the driver and Python need the machine's own.

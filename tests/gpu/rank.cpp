@@ -75,10 +75,12 @@ void train(Scene& scene) {
        .exact = has("exact"),
        .clip = has("adamw") ? 0.5 : 0,
        .schedule = nn::cosine_schedule(12, 2, 0.1),
-       .precision = has("bf16") ? DType::bf16 : DType::f32,
-       .cuda_graph = has("graph")});
+       .precision = has("bf16") || has("activations") ? DType::bf16 : DType::f32,
+       .cuda_graph = has("graph"),
+       .activations = has("activations") ? DType::bf16 : DType::f32});
   trainer.train(6);
   if (has("freeze")) model.norm.weight.requires_grad_(false);
+  if (has("shrink")) model.last.weight.detach().mul_(0.5);
   if (has("end_dropout")) model.dropout.eval();
   if (has("add_group")) sgd.add_param_group(model.last.parameters(), {.lr = 0.05});
   // Made after the recording, so it must not get memory that the graph writes.

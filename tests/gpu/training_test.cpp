@@ -15,19 +15,17 @@ class GpuTraining : public testing::TestWithParam<Machine> {
     if (const std::string why = GetParam().why_unusable(); !why.empty()) GTEST_SKIP() << why;
   }
 
-  // Where cards are too few for NCCL, it is told that each rank is a machine of its own.
   static GpuJob start(int ranks, const std::string& backend, const std::string& scenario,
                       const Args& words = {}, Env env = {}) {
     const Machine& machine = GetParam();
-    const auto cards =
-        machine.emulated_cards > 0 ? machine.emulated_cards : std::ssize(gpu::survey().cards);
     env.insert({{"LOCKSTEP_DEVICE", "cuda"}, {"LOCKSTEP_BACKEND", backend}});
-    return {machine, ranks, scenario, words, env, [&](int rank) {
-              if (backend != "nccl" || ranks <= cards) return Env{};
-              return Env{{"NCCL_HOSTID", "rank" + std::to_string(rank)},
-                         {"NCCL_SOCKET_IFNAME", "lo"},
-                         {"NCCL_NET", "Socket"}};
-            }};
+    return {machine,
+            ranks,
+            scenario,
+            words,
+            env,
+            [&](int rank) {
+return backend == "nccl" ? machine.nccl_env(rank, ranks) : Env{}; }};
   }
 
   static NamedTensors on_cpu(const Args& words = {}) {

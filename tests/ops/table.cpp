@@ -10,6 +10,14 @@ namespace lockstep::test {
 #define ROW(name, ...) {#name, [](const Inputs& x) -> Tensor { return __VA_ARGS__; }}
 // Rounding to bf16 is a staircase, and the kink of a clamp or a fused ReLU can lie anywhere.
 #define ROUGH_ROW(name, ...) {#name, [](const Inputs& x) -> Tensor { return __VA_ARGS__; }, false}
+// On a GPU, these take the fast kernels.
+#define FAST_ROW(name, ...)                             \
+  {#name,                                               \
+   [](const Inputs& x) -> Tensor {                      \
+     const Autocast autocast(DType::bf16, DType::bf16); \
+     return __VA_ARGS__;                                \
+   },                                                   \
+   false, true}
 
 namespace {
 
@@ -21,6 +29,8 @@ Tensor in_bf16(const Function& function) {
   const Autocast autocast(DType::bf16);
   return function();
 }
+
+Tensor halved(const Tensor& x) { return x.to(DType::bf16); }
 
 Tensor stacked(const std::array<Tensor, 2>& pair) { return stack({pair[0], pair[1]}); }
 
@@ -131,6 +141,7 @@ const std::vector<OpRow>& op_table() {
       ROW(attention_causal, scaled_dot_product_attention(x[0], x[1], x[2], {.causal = true})),
       ROW(attention_masked,
           scaled_dot_product_attention(x[0], x[1], x[2], {.mask = x[3], .scale = 0.3})),
+      ROW(attention_grouped, scaled_dot_product_attention(x[0], x[1], x[2], {.causal = true})),
       ROW(self_attention, self_attention(x[0], 2, {.causal = true})),
 
       ROW(cross_entropy, cross_entropy(x[0], x[1])),
@@ -223,6 +234,19 @@ const std::vector<OpRow>& op_table() {
       ROUGH_ROW(std_kinks, x[0].std(1)),
       ROUGH_ROW(normalize_kinks, F::normalize(x[0])),
       ROUGH_ROW(smooth_l1_loss_kinks, F::smooth_l1_loss(x[0], x[1], Reduction::none)),
+
+      FAST_ROW(fast_linear, linear(x[0], x[1], x[2])),
+      FAST_ROW(fast_linear_gelu, linear(halved(x[0]), x[1], x[2], Activation::gelu_tanh)),
+      FAST_ROW(fast_linear_relu,
+               linear(halved(x[0]), halved(x[1]), halved(x[2]), Activation::relu)),
+      FAST_ROW(fast_logits, cross_entropy(linear(x[0], x[1]), x[2], {-100, Reduction::sum})),
+      FAST_ROW(fast_cross_entropy, cross_entropy(halved(x[0]), x[1])),
+      FAST_ROW(fast_layer_norm, layer_norm(x[0], x[1], x[2])),
+      FAST_ROW(fast_add_layer_norm, stacked(add_layer_norm(halved(x[0]), x[1], x[2], x[3]))),
+      FAST_ROW(fast_attention, scaled_dot_product_attention(x[0], x[1], x[2], {.scale = 0.1})),
+      FAST_ROW(fast_self_attention, self_attention(x[0], 2, {.causal = true})),
+      FAST_ROW(fast_conv2d, conv2d(x[0], x[1], x[2])),
+      FAST_ROW(fast_conv2d_options, conv2d(halved(x[0]), x[1], {}, {2, 1, 1, 2})),
       // clang-format on
   };
   return table;

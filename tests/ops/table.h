@@ -14,7 +14,8 @@ using Inputs = std::vector<Tensor>;
 struct OpRow {
   const char* name;
   Tensor (*function)(const Inputs&);
-  bool is_smooth = true;  // Whether finite differences can check its gradient.
+  bool is_smooth = true;    // Whether finite differences can check its gradient.
+  bool keeps_bf16 = false;  // It runs with bf16 activations, and PyTorch's numbers are f32.
 };
 
 const std::vector<OpRow>& op_table();

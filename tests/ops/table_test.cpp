@@ -133,19 +133,21 @@ struct Case {
 };
 
 // Rounding errors go with the size of a tensor's values as a whole, not with each element's.
-void expect_near(const std::vector<float>& got, const float* want, const char* what) {
+void expect_near(const std::vector<float>& got, const float* want, const char* what,
+                 const OpRow& row) {
+  const double tolerance = row.keeps_bf16 ? 2e-2 : 2e-5;
   double largest = 1;
   for (size_t i = 0; i < got.size(); ++i) {
     if (std::isfinite(want[i])) largest = std::max<double>(largest, std::abs(want[i]));
   }
   for (size_t i = 0; i < got.size(); ++i) {
     if (got[i] == want[i] || (std::isnan(got[i]) && std::isnan(want[i]))) continue;
-    if (!(std::abs(got[i] - want[i]) <= 2e-5 * largest))
+    if (!(std::abs(got[i] - want[i]) <= tolerance * largest))
       FAIL() << what << ": number " << i << " is " << got[i] << ", not " << want[i];
   }
 }
 
-void expect_recorded(const std::vector<Tensor>& results, const Tensor& expected) {
+void expect_recorded(const std::vector<Tensor>& results, const Tensor& expected, const OpRow& row) {
   const std::vector<float> want = expected.to_vector();
   size_t at = 0;
   for (const Tensor& result : results) {
@@ -154,7 +156,8 @@ void expect_recorded(const std::vector<Tensor>& results, const Tensor& expected)
     const auto header = got.begin() + 1 + result.dim();
     ASSERT_TRUE(std::equal(got.begin(), header, &want[at]))
         << "shape " << to_string(result.shape());
-    expect_near({header, got.end()}, &want[at + 1 + result.dim()], at == 0 ? "output" : "gradient");
+    expect_near({header, got.end()}, &want[at + 1 + result.dim()], at == 0 ? "output" : "gradient",
+                row);
     at += got.size();
   }
   EXPECT_EQ(at, want.size());
@@ -165,9 +168,9 @@ class OpTable : public testing::TestWithParam<size_t> {
   void TearDown() override { kernels::use_cpu_variant(variant_); }
 
   void check_against_pytorch(const Case& item, const Tensor& expected) const {
-    expect_recorded(item.run(device_), expected);
+    expect_recorded(item.run(device_), expected, item.row);
     SCOPED_TRACE("not contiguous, and accumulating");
-    expect_recorded(item.run(device_, Layout::scattered, 2), expected);
+    expect_recorded(item.run(device_, Layout::scattered, 2), expected, item.row);
   }
 
   void check_bits_repeat(const Case& item) const {
@@ -183,7 +186,7 @@ class OpTable : public testing::TestWithParam<size_t> {
     const std::vector<Tensor> got = item.run(device_), want = item.run(Device::cpu);
     for (size_t i = 0; i < got.size(); ++i) {
       expect_near(got[i].to(DType::f32).to_vector(), want[i].to(DType::f32).to_vector().data(),
-                  "against the CPU");
+                  "against the CPU", item.row);
     }
   }
 
@@ -222,6 +225,31 @@ TEST_P(OpTable, MatchesPyTorchAndFiniteDifferences) {
     }
     check_gradient(item);
   }
+}
+
+// Whatever a fast kernel gives, the next op must take.
+TEST_P(OpTable, TakesBf16ActivationsAsTheirF32Values) {
+  const OpRow& row = op_table()[GetParam()];
+  const Case item{row, split(recorded().metadata.at(row.name), '|').at(0)};
+  const Autocast autocast(DType::bf16, DType::bf16);
+  std::vector<Tensor> results[2];
+  for (const bool widens : {false, true}) {
+    const Inputs leaves = item.inputs(device_, Layout::dense);
+    Inputs given = leaves;
+    for (Tensor& x : given) {
+      if (x.requires_grad()) x = x.to(DType::bf16).to(widens ? DType::f32 : DType::bf16);
+    }
+    const Tensor output = row.function(given);
+    results[widens].push_back(output.detach().to(DType::f32));
+    if (!output.requires_grad()) continue;
+    output.backward(make_input("c", output.shape(), 7).to(device_).to(output.dtype()));
+    for (const Tensor& leaf : leaves) {
+      if (leaf.requires_grad()) results[widens].push_back(leaf.grad());
+    }
+  }
+  ASSERT_EQ(results[0].size(), results[1].size());
+  for (size_t i = 0; i < results[0].size(); ++i)
+    EXPECT_TRUE(close(results[0][i], results[1][i], 2e-2)) << "result " << i;
 }
 
 INSTANTIATE_TEST_SUITE_P(Ops, OpTable, testing::Range<size_t>(0, op_table().size()),

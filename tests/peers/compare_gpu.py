@@ -17,8 +17,10 @@ from pathlib import Path
 
 PEER = Path(__file__).resolve().parent / "torch_peer.py"
 TARGETS = {"toy": 5.0, "mlp": 5.0, "cnn": 1.0, "gpt": 1.5}  # over eager PyTorch, on an H100
+COMPILED_TARGET = 1.0  # GPT-2 124M over torch.compile; the goal is 1.15
+MOST_EXACT_COST = 1.1
 GPT2_VOCABULARY = 50257
-GPT2 = "--width 768 --heads 12 --layers 12 --context 1024 --rows 8 --precision bf16"
+GPT2 = "--width 768 --heads 12 --layers 12 --context 1024 --rows 16 --precision bf16"
 # Small enough for the emulator, and for PyTorch on the CPU.
 TINY = {"gpt": "--width 16 --heads 2 --layers 1 --context 4 --rows 1"}
 SKIPPED = 77
@@ -31,6 +33,10 @@ def write_tokens(path: Path, vocabulary: int, count: int) -> None:
     order = "<" if sys.byteorder == "little" else ">"
     header = f"{{'descr': '{order}u2', 'fortran_order': False, 'shape': ({count},), }}"
     path.write_bytes(b"\x93NUMPY\x01\x00\x76\x00" + f"{header:117}\n".encode() + tokens.tobytes())
+
+
+def fastest(times: list[float | None]) -> float | None:
+    return min((ms for ms in times if ms is not None), default=None)
 
 
 class GpuComparison:
@@ -72,9 +78,9 @@ class GpuComparison:
     def row(
         self, name: str, ours: list[float | None], theirs: float | None, target: float | None = None
     ) -> None:
-        best = min((ms for ms in ours if ms is not None), default=None)
+        best = fastest(ours)
         speed_up = theirs / best if theirs and best else None
-        verdict = "none" if target is None else f"{target:g}x"
+        verdict = "none" if target is None else f"{target:.3g}x"
         if target and speed_up and not self.args.rehearse:
             verdict += ", met" if speed_up >= target else ", MISSED"
         cells = [name, *map(self.shown, [*ours, theirs]), self.shown(speed_up, "x"), verdict]
@@ -94,10 +100,14 @@ class GpuComparison:
             write_tokens(tokens, vocabulary, 1 << 20)
             own = [*flags, "--data", tokens]
             ours = [self.ours("gpt", *own), self.ours("gpt", *own, "--cuda-graph")]
+            # One micro-batch, so that both do the same products.
+            own += ["--exact", "--micro-batch", flags[flags.index("--rows") + 1]]
+            exact = [self.ours("gpt", *own), self.ours("gpt", *own, "--cuda-graph")]
         theirs = [*flags, "--vocab", vocabulary]
-        self.row("GPT-2 124M, bf16", ours, self.pytorch("gpt", *theirs))
+        self.row("GPT-2 124M, bf16, beside eager PyTorch", ours, self.pytorch("gpt", *theirs))
         compiled = None if self.args.rehearse else self.pytorch("gpt", *theirs, "--compile")
-        self.row("The same, beside torch.compile", ours, compiled)
+        self.row("The same, beside torch.compile", ours, compiled, COMPILED_TARGET)
+        self.row("In exact mode, beside Lockstep without", exact, fastest(ours), 1 / MOST_EXACT_COST)
 
 
 def main() -> int:
@@ -106,7 +116,7 @@ def main() -> int:
     parser.add_argument("--budget", type=float, default=300, help="seconds for everything")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, and no figures")
     comparison = GpuComparison(parser.parse_args())
-    print("| Step | Lockstep, ms | With --cuda-graph, ms | PyTorch, ms | Best speed-up | Target |")
+    print("| Step | Lockstep, ms | With --cuda-graph, ms | Peer, ms | Best speed-up | Target |")
     print("|---" * 6 + "|", flush=True)
     comparison.small_models()
     comparison.gpt2()
