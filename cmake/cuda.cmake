@@ -94,9 +94,6 @@ set(cuda_options --fmad=false)
 if(LOCKSTEP_WERROR)
   list(APPEND cuda_options -Werror=all-warnings)
 endif()
-# The fast kernels are tuned to stay in registers.
-file(GLOB fast_kernels ${cuda_dir}/fast/*.cu)
-set_source_files_properties(${fast_kernels} PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 target_compile_options(lockstep_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 
 # NCCL and cuDNN may be missing. Their files, NAME*.cpp, are compiled only where NAME.h is found.

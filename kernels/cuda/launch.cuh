@@ -80,21 +80,21 @@ LOCKSTEP_DEVICE Quad<T> load(const T* at, int64_t left, T filler = {}, int64_t s
   return quad;
 }
 
-// Through an intrinsic, since nvcc merges a plain assignment with the scalar path beside it.
-template <class T>
-LOCKSTEP_DEVICE void store_whole_quad(T* at, const Quad<T>& quad) {
-  if constexpr (sizeof quad == sizeof(uint4) || sizeof quad == sizeof(uint2)) {
-    std::conditional_t<sizeof quad == sizeof(uint4), uint4, uint2> bits;
-    memcpy(&bits, &quad, sizeof bits);
-    __stwb(reinterpret_cast<decltype(bits)*>(at), bits);
+// Through an intrinsic, since nvcc may split a plain assignment into scalar stores.
+template <class Elements>
+LOCKSTEP_DEVICE void store_whole(void* at, const Elements& elements) {
+  if constexpr (sizeof elements == sizeof(uint4) || sizeof elements == sizeof(uint2)) {
+    std::conditional_t<sizeof elements == sizeof(uint4), uint4, uint2> bits;
+    memcpy(&bits, &elements, sizeof bits);
+    __stwb(static_cast<decltype(bits)*>(at), bits);
   } else {
-    *reinterpret_cast<Quad<T>*>(at) = quad;
+    *static_cast<Elements*>(at) = elements;
   }
 }
 
 template <class T>
 LOCKSTEP_DEVICE void store(T* at, int64_t left, const Quad<T>& quad, int64_t stride = 1) {
-  if (is_whole_quad(at, left, stride)) return store_whole_quad(at, quad);
+  if (is_whole_quad(at, left, stride)) return store_whole(at, quad);
   for (int i = 0; i < 4; ++i) {
     if (i < left) at[i * stride] = quad[i];
   }

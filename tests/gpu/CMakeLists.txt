@@ -42,3 +42,14 @@ add_dependencies(gpu_test gpu_rank toy_ddp lockstep_command)
 if(TARGET lockstep_emulated)
   add_dependencies(gpu_test gpu_rank_emulated toy_ddp_emulated lockstep_emulated_command)
 endif()
+
+# Whatever cards the build is for, the fast kernels must fit the registers of both generations.
+if(TARGET lockstep_cuda AND LOCKSTEP_WERROR)
+  add_library(fast_kernels_without_spills OBJECT)
+  lockstep_sources(fast_kernels_without_spills ${PROJECT_SOURCE_DIR}/kernels/cuda/fast/*.cu)
+  set_target_properties(fast_kernels_without_spills PROPERTIES
+    CUDA_STANDARD 20 CUDA_ARCHITECTURES "80-real;90-real" UNITY_BUILD OFF)
+  target_link_libraries(fast_kernels_without_spills PRIVATE lockstep_internal)
+  target_compile_options(fast_kernels_without_spills PRIVATE
+    --fmad=false -Werror=all-warnings -Xptxas=--warn-on-spills)
+endif()

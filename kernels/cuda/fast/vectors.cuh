@@ -62,7 +62,7 @@ LOCKSTEP_DEVICE Vector<T, N> read_vector(const T* data, int64_t offset, bool exi
 
 template <class T, int N>
 LOCKSTEP_DEVICE void write_vector(T* data, int64_t offset, const Vector<T, N>& vector) {
-  *reinterpret_cast<Vector<T, N>*>(data + offset) = vector;
+  store_whole(data + offset, vector);
 }
 
 }  // namespace lockstep::kernels::cuda
