@@ -4,12 +4,17 @@ namespace lockstep::dist::detail {
 namespace {
 
 void plan_all_reduce(Plan& plan, Slice data, Algorithm algorithm) {
-  if (algorithm == Algorithm::automatic)
-    algorithm = choose_algorithm(data.bytes(), plan.world_size);
   plan.method = to_string(algorithm);
-  if (algorithm == Algorithm::direct) return direct_all_reduce(plan, data);
-  if (algorithm == Algorithm::halving_doubling) return halving_doubling_all_reduce(plan, data);
-  ring_all_reduce(plan, data);
+  switch (algorithm) {
+    case Algorithm::automatic:
+      return plan_all_reduce(plan, data, choose_algorithm(data.bytes(), plan.world_size));
+    case Algorithm::ring:
+      return ring_all_reduce(plan, data);
+    case Algorithm::halving_doubling:
+      return halving_doubling_all_reduce(plan, data);
+    case Algorithm::direct:
+      return direct_all_reduce(plan, data);
+  }
 }
 
 void plan_exchange(Plan& plan, const Call& call, bool with_data) {

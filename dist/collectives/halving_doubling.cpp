@@ -40,11 +40,11 @@ void halving_doubling_all_reduce(Plan& plan, Slice data) {
     plan.receive(plan.rank - core, data);
     return;
   }
-  const int guest = plan.rank + core;
-  if (guest < plan.world_size) plan.receive_combine(guest, data, data);
+  const int extra = plan.rank + core;
+  if (extra < plan.world_size) plan.receive_combine(extra, data, data);
   if (core < plan.world_size) plan.next_round();
   halve_then_double(plan, data, core / 2);
-  if (guest < plan.world_size) plan.send(guest, data);
+  if (extra < plan.world_size) plan.send(extra, data);
 }
 
 }  // namespace lockstep::dist::detail

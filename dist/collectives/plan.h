@@ -57,7 +57,9 @@ struct Step {
   int64_t begin_ns = 0;
 };
 
-// Steps of one round are in flight together; between two ranks they keep their order.
+// Steps of one round are in flight together. Only those with the same peer and direction keep their
+// order, and a copy, combine or divide runs at once. So a step that touches what an earlier
+// transfer writes, or writes what one sends, belongs in a later round.
 class Plan {
  public:
   Plan(int rank, int world_size) : rank(rank), world_size(world_size) { steps.reserve(6); }

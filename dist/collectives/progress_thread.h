@@ -26,10 +26,10 @@ class ProgressThread {
   bool try_lock() { return mutex_.try_lock(); }
   void lock() {
     if (mutex_.try_lock()) return;
-    ++callers_at_door_;
+    ++waiting_callers_;
     waker_.wake();
     mutex_.lock();
-    --callers_at_door_;
+    --waiting_callers_;
   }
   void unlock() {
     const bool hand_over = thread_.joinable() && (has_work() || closing_);
@@ -39,7 +39,7 @@ class ProgressThread {
 
   bool has_work() const { return has_work_.load(std::memory_order_relaxed); }
   void set_has_work(bool has_work) { has_work_.store(has_work, std::memory_order_relaxed); }
-  bool should_pause() const { return !has_work() || callers_at_door_ > 0; }
+  bool should_pause() const { return !has_work() || waiting_callers_ > 0; }
 
   // Under the lock; only the first call counts. `work` must return once should_pause().
   void start(auto work) {
@@ -62,7 +62,7 @@ class ProgressThread {
   std::mutex mutex_;
   std::condition_variable turn_;
   std::atomic<bool> has_work_{false};
-  std::atomic<int> callers_at_door_{0};
+  std::atomic<int> waiting_callers_{0};
   bool closing_ = false;
   std::thread thread_;
 };

@@ -40,7 +40,7 @@ class FailureDetector {
   void note_mismatch(const Failure& report, double now);
   Failure death(int rank) const;
 
-  // Once a heartbeat.
+  // Once a heartbeat: a rank that is silent, calls that disagree, or a wait over the limit.
   std::optional<Failure> verdict(double now);
   // For a rank that has long waited for others that are alive.
   std::optional<Advice> advice(double now);

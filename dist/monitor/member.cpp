@@ -1,5 +1,4 @@
-// The role of every rank but 0: it sends heartbeats to rank 0, and watches for rank 0's own
-// silence.
+// The role of every rank but 0: it sends heartbeats to rank 0, and watches for its silence.
 #include <fmt/format.h>
 
 #include "lockstep/dist/monitor/failure_detector.h"

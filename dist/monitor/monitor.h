@@ -23,7 +23,7 @@ class Role {
   virtual void send_heartbeat(double now) = 0;
   // Takes up a failure that this rank has met.
   virtual void report(const Failure& failure, double now) = 0;
-  // With a connection that no handler takes.
+  // Takes a connection that none of the monitor's handlers is for, such as a late join.
   virtual void answer(Incoming&, double) {}
   void read_channel(int peer, double now);
   // Fails the job.
