@@ -32,7 +32,20 @@ struct Case {
   DType activations;
   std::vector<Shape> shapes;
   Tensor (*function)(const CaseInputs&);
+  float tolerance = 0.02f;  // Of a result's largest value. This is five roundings to bf16.
 };
+
+// The weight's second gradient is added to its first.
+Tensor with_shared_weight(const CaseInputs& x) {
+  return cat({linear(x[0].to(DType::bf16), x[1]), linear(x[0] * 2, x[1])});
+}
+
+Tensor with_each_activation(const CaseInputs& x) {
+  std::vector<Tensor> outputs;
+  for (const Activation each : {Activation::none, Activation::relu, Activation::gelu_tanh})
+    outputs.push_back(linear(x[0], x[1], x[2], each));
+  return cat(outputs);
+}
 
 Tensor add_and_normalize(const CaseInputs& x) {
   const auto [sum, y] = add_layer_norm(x[0].to(DType::bf16), x[1], x[2], x[3]);
@@ -51,23 +64,18 @@ std::vector<Case> all_cases() {
   return {
       {Kernel::product, f32, {{37, 72}, {43, 72}, {43}}, layer},
       {Kernel::product, bf16, {{37, 72}, {43, 72}, {43}}, layer},
-      {Kernel::product,
-       bf16,
-       {{37, 72}, {48, 72}},
-       [](const CaseInputs& x) { return linear(x[0].to(bf16), x[1]); }},
-      {Kernel::activation,
-       bf16,
-       {{70, 8}, {264, 8}, {264}},
-       [](const CaseInputs& x) { return linear(x[0], x[1], x[2], Activation::gelu_tanh); }},
+      {Kernel::product, bf16, {{37, 72}, {48, 72}}, with_shared_weight},
+      {Kernel::activation, bf16, {{70, 8}, {264, 8}, {264}}, with_each_activation},
+      // Its gradient arrives in f32.
       {Kernel::activation,
        bf16,
        {{9, 8}, {16, 8}, {16}},
-       [](const CaseInputs& x) { return linear(x[0], x[1], x[2], Activation::relu).to(f32); }},
+       [](const CaseInputs& x) { return with_each_activation(x).to(f32); }},
       {Kernel::layer_norm, bf16, {{6, 72}, {6, 72}, {72}, {72}}, add_and_normalize},
       {Kernel::layer_norm, bf16, {{3, 1032}, {3, 1032}, {1032}, {1032}}, add_and_normalize},
       {Kernel::layer_norm, bf16, {{2, 2056}, {2, 2056}, {2056}, {2056}}, add_and_normalize},
-      {Kernel::cross_entropy, bf16, {{9, 43}}, losses_of},
-      {Kernel::cross_entropy, bf16, {{2, 2059}}, losses_of},
+      {Kernel::cross_entropy, bf16, {{9, 43}}, losses_of, 2e-5f},
+      {Kernel::cross_entropy, bf16, {{2, 2059}}, losses_of, 2e-5f},
       {Kernel::attention,
        bf16,
        {{1, 130, 3 * 40}},
@@ -114,13 +122,14 @@ std::vector<std::vector<float>> results_of(const Case& item, Trial& way) {
   return results;
 }
 
-// Empty if they agree.
-std::string difference(const std::vector<float>& got, const std::vector<float>& want) {
-  constexpr float kTolerance = 0.02f;  // Of the largest value: five roundings to bf16.
+// Empty if they agree. A gradient may have been rounded to bf16 as well.
+std::string difference(const std::vector<float>& got, const std::vector<float>& want,
+                       float tolerance, bool is_gradient) {
+  const float rounding = is_gradient ? 0x1p-7f : 0;
   float largest = 0;
   for (const float value : want) largest = std::max(largest, std::abs(value));
   for (size_t i = 0; i < want.size(); ++i) {
-    if (!(std::abs(got[i] - want[i]) <= kTolerance * largest))
+    if (!(std::abs(got[i] - want[i]) <= tolerance * largest + rounding * std::abs(want[i])))
       return fmt::format("{:.4g} where the plain one gives {:.4g}", got[i], want[i]);
   }
   return {};
@@ -135,7 +144,7 @@ void compare(Kernel kernel, gpu::KernelCheck& check) {
     const auto got = results_of(item, with_fast), want = results_of(item, with_plain);
     LOCKSTEP_REQUIRE(!with_fast.was_declined, "its library has no repeatable way to run the check");
     for (size_t i = 0; i < want.size(); ++i) {
-      const std::string found = difference(got.at(i), want[i]);
+      const std::string found = difference(got.at(i), want[i], item.tolerance, i > 0);
       if (found.empty()) continue;
       check.is_wrong = true;
       fail("it is wrong: {} of a small case has {}", i == 0 ? "the output" : "a gradient", found);
@@ -174,6 +183,8 @@ const gpu::KernelCheck& checked(Kernel kernel) {
   if (verdict.check) return *verdict.check;
   gpu::KernelCheck check{kKernelNames[static_cast<size_t>(kernel)]};
   const bool has_bf16 = kernels::fast_table().has_bf16, is_named = is_named_plain(check.kernel);
+  // What the program's own queued work throws, such as a bad index, is not the kernel's fault.
+  zeros({}, DType::f32, Device::cuda).item();
   try {
     LOCKSTEP_REQUIRE(!is_named, "LOCKSTEP_PLAIN_KERNELS names it");
     LOCKSTEP_REQUIRE(has_bf16 || kernel == Kernel::product || kernel == Kernel::conv,

@@ -31,6 +31,9 @@ void round_into(const Tensor& values, const Tensor& weight) {
 Tensor rounded(const Tensor& weight) {
   static std::mutex mutex;  // Threads may evaluate one model together.
   const std::lock_guard lock(mutex);
+  const auto& node = weight.state().node;
+  const bool keeps_copy = node != nullptr && node->is_leaf();
+  if (keeps_copy && rounded_log != nullptr) rounded_log->push_back(weight);
   if (RoundedCopy* copy = copy_of(weight)) {
     if (!has_current_copy(weight)) round_into(copy->values, weight);
     copy->version = raw::version(weight);
@@ -41,7 +44,7 @@ Tensor rounded(const Tensor& weight) {
   Tensor values = empty(shape, DType::bf16, weight.device());
   raw::fill(raw::slice(values, 0, weight.shape()[0], shape[0]), 0);
   round_into(values, weight);
-  if (const auto& node = weight.state().node; node != nullptr && node->is_leaf()) {
+  if (keeps_copy) {
     node->rounded = std::make_shared<RoundedCopy>(
         RoundedCopy{values, weight.state().storage, raw::version(weight)});
   }

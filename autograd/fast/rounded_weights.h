@@ -10,6 +10,9 @@ namespace lockstep::fast {
 // Contiguous bf16, with rows of zeros that extend the first dimension to its padded width.
 Tensor rounded(const Tensor& weight);
 
+// If set, gets each parameter whose copy this thread reads.
+inline thread_local std::vector<Tensor>* rounded_log = nullptr;
+
 // Null if the parameter has no copy.
 kernels::BFloat16* rounded_data(const Tensor& parameter);
 bool has_current_copy(const Tensor& parameter);

@@ -5,6 +5,7 @@
 #include "lockstep/dist/ddp/replicas.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/wire/gather.h"
+#include "lockstep/kernels/log.h"
 #include "lockstep/kernels/os.h"
 #include "lockstep/tensor/detail/raw.h"
 
@@ -92,6 +93,15 @@ void require_same_run(const Metadata& metadata, const Metadata& definition) {
   }
 }
 
+void note_other_kernels(const Metadata& metadata, const std::string& live) {
+  const auto saved = metadata.find("gpu_kernels");
+  if (saved == metadata.end() || saved->second == live) return;
+  log_notice(
+      fmt::format("this exact run's last bits will differ from an unbroken one's: it was saved on "
+                  "a GPU with {}, and goes on with {}",
+                  printable(saved->second, 1000), live.empty() ? "the CPU" : live));
+}
+
 // The entries whose names have the prefix, without it.
 template <class Entries>
 void take_prefixed(const Entries& entries, std::string_view prefix, const auto& take) {
@@ -131,6 +141,7 @@ Outline load_on_this_rank(Checkpoint& run) {
   const Safetensors file = load_safetensors(run.path);
   require_intact(file);
   require_same_run(file.metadata, run.definition);
+  note_other_kernels(file.metadata, run.gpu_kernels);
   const RunPosition position{stored_count(file.metadata, "step"),
                              stored_count(file.metadata, "batches"),
                              stored_count(file.metadata, "non_finite_streak")};
@@ -179,6 +190,7 @@ Safetensors contents_of(const Checkpoint& run, const RunPosition& position) {
   add_tensors(kOptimizerPrefix, optimizer.tensors);
   add_texts(kGroupPrefix, optimizer.groups);
   add_texts(kDefinitionPrefix, run.definition);
+  if (!run.gpu_kernels.empty()) contents.metadata["gpu_kernels"] = run.gpu_kernels;
   contents.metadata["checksum"] = checksum_contents(contents);
   return contents;
 }

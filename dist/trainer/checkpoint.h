@@ -22,6 +22,7 @@ struct Checkpoint {
   Replicated& shared;
   nn::Optimizer& optimizer;
   const Metadata& definition;
+  std::string gpu_kernels = {};  // If they differ on a resume, that is only worth a notice.
   // Set while the file has optimizer groups that the program has yet to add. Filled on rank 0.
   std::optional<SavedOptimizer> waiting = {};
 

@@ -91,12 +91,15 @@ void StepGraph::record(std::span<const nn::Batch> share) {
       input.set(name, empty(value.shape(), value.dtype(), Device::cuda));
     }
   }
+  // Beside the model's, the step may read the weights of another, such as a teacher.
+  std::vector<Tensor> weights = parameters_;
+  fast::rounded_log = &weights;
+  const std::shared_ptr<void> log_ends(nullptr, [](void*) { fast::rounded_log = nullptr; });
   memory_.emplace(
       [this] { graph_ = kernels::gpu_runtime().capture([this] { step_.run(inputs_); }); });
   recorded_form_ = form_;
-  keeps_copy_.clear();
-  for (const Tensor& parameter : parameters_)
-    keeps_copy_.push_back(fast::has_current_copy(parameter));
+  weights_.clear();
+  for (const Tensor& weight : weights) weights_.push_back({weight, fast::has_current_copy(weight)});
 }
 
 void StepGraph::replay(std::span<const nn::Batch> share) {
@@ -104,12 +107,12 @@ void StepGraph::replay(std::span<const nn::Batch> share) {
     for (const auto& [name, value] : share[i]) raw::copy(inputs_[i][name], value);
   }
   // The graph reads the weights' bf16 copies, and the program may have written to the weights.
-  for (const Tensor& parameter : parameters_) {
-    if (fast::rounded_data(parameter) != nullptr) fast::rounded(parameter);
+  for (const Weight& weight : weights_) {
+    if (fast::rounded_data(weight.value) != nullptr) fast::rounded(weight.value);
   }
   graph_->launch();
-  for (size_t i = 0; i < parameters_.size(); ++i)
-    (keeps_copy_[i] ? fast::mark_written_with_copy : raw::mark_written)(parameters_[i]);
+  for (const auto& [value, keeps_copy] : weights_)
+    (keeps_copy ? fast::mark_written_with_copy : raw::mark_written)(value);
 }
 
 }  // namespace lockstep::dist::detail

@@ -24,6 +24,10 @@ class StepGraph {
  private:
   // In this order, the least of the ranks' plans suits them all.
   enum class Plan : int32_t { eager, record, replay };
+  struct Weight {
+    Tensor value;
+    bool keeps_copy;  // The graph leaves its bf16 copy current.
+  };
   // All that a recording freezes about the batches: names, dtypes, shapes and rows.
   using Form = std::vector<int64_t>;
 
@@ -41,7 +45,7 @@ class StepGraph {
 
   std::vector<size_t> model_state_;
   Form form_, last_form_, recorded_form_;
-  std::vector<bool> keeps_copy_;   // Per parameter: the graph leaves its bf16 copy current.
+  std::vector<Weight> weights_;
   std::vector<nn::Batch> inputs_;  // Where the graph reads its batches.
   std::optional<lockstep::detail::Reservation> memory_;
   std::unique_ptr<kernels::GpuGraph> graph_;

@@ -242,7 +242,8 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
       new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
   State& state = *state_;
   state.follow_program();
-  detail::agree_on_fast_kernels(state.shared.parameters(), group, state.options);
+  state.checkpoint.gpu_kernels =
+      detail::agree_on_fast_kernels(state.shared.parameters(), group, state.options);
   loader.set_shard(
       {group.rank(), group.world_size(), state.options.micro_batch, state.options.exact});
   state.position.batches = loader.position();

@@ -106,7 +106,7 @@ TEST_P(GpuBf16, PeakTensorMemoryIsAtMostThreeQuartersOfF32s) {
 
 TEST_P(GpuBf16, AReplayedStepSeesWeightsThatTheProgramWrote) {
   const auto weights = [](const char* mode) {
-    return GpuJob(GetParam(), 1, "train", {"activations", "shrink", mode},
+    return GpuJob(GetParam(), 1, "train", {"activations", "shrink", "teacher", mode},
                   {{"LOCKSTEP_DEVICE", "cuda"}})
         .weights();
   };
@@ -192,6 +192,20 @@ TEST_F(GpuFallback, AWrongKernelOnOneRankIsNamedAndNoRankTrainsWithIt) {
   EXPECT_TRUE(faulty.weights ==
               train(machine_, 1, two_steps_, {{"LOCKSTEP_PLAIN_KERNELS", "attention"}}).weights);
   EXPECT_FALSE(faulty.weights == train(machine_, 1, two_steps_).weights);
+}
+
+TEST_F(GpuFallback, AnExactRunThatResumesOnOtherKernelsSaysSo) {
+  const auto notices = [&](const char* steps, const char* plain) {
+    return run(joined({machine_.program("lockstep"), "train"},
+                      joined(small_gpt(), {"--out", folder_ / "run", "--batch", "2", "--exact",
+                                           "--resume", "--steps", steps})),
+               machine_.env({{"LOCKSTEP_PLAIN_KERNELS", plain}}))
+        .err;
+  };
+  notices("1", "attention");
+  EXPECT_EQ(notices("2", "attention").find("last bits"), std::string::npos);
+  EXPECT_TRUE(contains(notices("3", ""), {"last bits will differ",
+                                          "plain attention, and goes on with", "fast attention"}));
 }
 
 TEST_F(GpuFallback, OlderCardsAndMissingLibrariesTrainOnThePlainKernels) {

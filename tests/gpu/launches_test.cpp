@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
-#include <cmath>
+#include <cstdlib>
 
 #include "apps/models/gpt/model.h"
 #include "lockstep/autograd/fast_kernels.h"
@@ -92,6 +92,19 @@ TEST_F(Launches, InF32TakeTheBiasInTheProductAndConvolveInCudnn) {
   const Tensor x = ones_on_gpu({80, 80}), b = ones_on_gpu({80}), image = ones_on_gpu({2, 2, 3, 3});
   EXPECT_EQ(launches_of([&] { linear(x, x, b); }), Names{"cublasLt_bias"});
   EXPECT_EQ(launches_of([&] { conv2d(image, image); }), Names{"cudnn"});
+}
+
+// In a new process, where no kernel has been checked yet.
+TEST(FirstUseDeathTest, TheProgramsOwnErrorIsNotBlamedOnAKernel) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto normalize_a_missing_row = [] {
+    const Autocast bf16(DType::bf16, DType::bf16);
+    const Tensor table = ones({10, 8}, DType::f32, Device::cuda);
+    const Tensor rows = index_rows(table, tensor<int64_t>({1, 99}).to(Device::cuda));
+    const bool was_thrown = throws([&] { layer_norm(rows); }, {"index 99"});
+    std::_Exit(was_thrown && layer_norm(table).dtype() == DType::bf16 ? 0 : 1);
+  };
+  EXPECT_EXIT(normalize_a_missing_row(), testing::ExitedWithCode(0), "");
 }
 
 // Three rows of logits that lie 2^31 elements apart, in memory that is mostly never touched.

@@ -64,23 +64,30 @@ void train(Scene& scene) {
   nn::SGD sgd(has("add_group") ? model.first.parameters() : model.parameters(),
               {.lr = 0.1, .momentum = 0.9});
   nn::AdamW adamw(model.parameters(), {.lr = 0.01});
+  nn::Linear teacher(8, 5);
+  teacher.to(scene.group.device());
+  teacher.weight.requires_grad_(false);
+  teacher.bias.requires_grad_(false);
   int passes = 0;
-  dist::Trainer trainer(
-      model, has("adamw") ? static_cast<nn::Optimizer&>(adamw) : sgd, loader, scene.group,
-      [&](const nn::Batch& batch) {
-        ++passes;
-        return dist::Loss{cross_entropy(model(batch["x"]), batch["y"]), double(batch.rows)};
-      },
-      {.micro_batch = has("exact") ? 4 : 0,
-       .exact = has("exact"),
-       .clip = has("adamw") ? 0.5 : 0,
-       .schedule = nn::cosine_schedule(12, 2, 0.1),
-       .precision = has("bf16") || has("activations") ? DType::bf16 : DType::f32,
-       .cuda_graph = has("graph"),
-       .activations = has("activations") ? DType::bf16 : DType::f32});
+  dist::Trainer trainer(model, has("adamw") ? static_cast<nn::Optimizer&>(adamw) : sgd, loader,
+                        scene.group,
+                        [&](const nn::Batch& batch) {
+                          ++passes;
+                          Tensor logits = model(batch["x"]);
+                          if (has("teacher")) logits = logits - teacher(batch["x"].slice(1, 0, 8));
+                          return dist::Loss{cross_entropy(logits, batch["y"]), double(batch.rows)};
+                        },
+                        {.micro_batch = has("exact") ? 4 : 0,
+                         .exact = has("exact"),
+                         .clip = has("adamw") ? 0.5 : 0,
+                         .schedule = nn::cosine_schedule(12, 2, 0.1),
+                         .precision = has("bf16") || has("activations") ? DType::bf16 : DType::f32,
+                         .cuda_graph = has("graph"),
+                         .activations = has("activations") ? DType::bf16 : DType::f32});
   trainer.train(6);
   if (has("freeze")) model.norm.weight.requires_grad_(false);
   if (has("shrink")) model.last.weight.detach().mul_(0.5);
+  if (has("teacher")) teacher.weight.mul_(10);
   if (has("end_dropout")) model.dropout.eval();
   if (has("add_group")) sgd.add_param_group(model.last.parameters(), {.lr = 0.05});
   // Made after the recording, so it must not get memory that the graph writes.

@@ -42,8 +42,12 @@ struct Refusal : Error {
 };
 
 void check_status(cudnnStatus_t status, const char* call) {
-  if (status != CUDNN_STATUS_SUCCESS)
-    fail<Refusal>("{} failed: {}", call, api().cudnnGetErrorString(status));
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  // From CUDNN_STATUS_BAD_PARAM up to the failures to allocate: these follow from the shape alone,
+  // so all ranks meet them alike. Passing over any other would let one rank take another engine.
+  const bool is_refusal = static_cast<int>(status) >= 2000 && static_cast<int>(status) < 4003;
+  const std::string message = fmt::format("{} failed: {}", call, api().cudnnGetErrorString(status));
+  is_refusal ? throw Refusal(message) : throw Error(message);
 }
 
 #define LOCKSTEP_CUDNN(function, ...) check_status(api().function(__VA_ARGS__), #function)
@@ -185,13 +189,15 @@ Chain make_graph(const ConvPass& pass, cudnnHandle_t handle) {
 
 // ---- Choosing an engine
 
-std::vector<Descriptor> list_configurations(const void* graph, cudnnBackendHeurMode_t mode) {
+std::vector<Descriptor> list_configurations(const void* graph, cudnnBackendHeurMode_t mode) try {
   const Descriptor heuristic = make(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR,
                                     {{CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, kDescriptor, &graph},
                                      {CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, &mode}});
   const int64_t count = get(heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS, kDescriptor, 0, nullptr);
   return get_descriptors(heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS,
                          CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count);
+} catch (const Refusal&) {
+  return {};
 }
 
 bool suits(const Descriptor& configuration, bool allows_tensor_cores) {
@@ -215,9 +221,12 @@ bool suits(const Descriptor& configuration, bool allows_tensor_cores) {
          std::count(habits.begin(), habits.end(), CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) == 0;
 }
 
-// Null if the engine declines after all, as the heuristic's may, or needs too much memory. The
+// Null if the engine does not suit, declines after all, or needs too much memory. The
 // workspace's size is fixed, since it rules engines out, and so sways the bits.
-Descriptor try_plan(const Context& context, const void* configuration, cudnnHandle_t handle) try {
+Descriptor try_plan(const Context& context, const Descriptor& candidate, bool allows_tensor_cores,
+                    cudnnHandle_t handle) try {
+  if (!suits(candidate, allows_tensor_cores)) return nullptr;
+  const void* configuration = candidate.get();
   Descriptor plan = make(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR,
                          {{CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &handle},
                           {CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, kDescriptor, &configuration}});
@@ -234,8 +243,7 @@ Chain find_plan(const Context& context, const ConvPass& pass, bool allows_tensor
   Chain chain = make_graph(pass, handle);
   for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
     for (const Descriptor& configuration : list_configurations(chain.back().get(), mode)) {
-      if (!suits(configuration, allows_tensor_cores)) continue;
-      if (const Descriptor plan = try_plan(context, configuration.get(), handle)) {
+      if (const Descriptor plan = try_plan(context, configuration, allows_tensor_cores, handle)) {
         chain.insert(chain.end(), {configuration, plan});
         return chain;
       }
