@@ -77,9 +77,9 @@ TEST_F(Browser, ShowsOnlyBucketsUnderAnEngineAndKeepsTextAsText) {
   edit_trace(R"("contexts":[])", R"("contexts":[3])");
   edit_trace(R"("host":")", R"("host":"<!--<script><b>bold</b>)");
   edit_trace(R"("failure":")", R"("failure":"</script><img src=x>)");
-  EXPECT_TRUE(contains(visit(), {"NCCL is handed these buckets, and the engine hides the rest",
-                                 "bucket 0", "and so memory, on GPU 3",
-                                 "&lt;/script&gt;&lt;img src=x&gt;", "&lt;b&gt;bold&lt;/b&gt;"}));
+  EXPECT_TRUE(contains(visit(), {"NCCL is handed these buckets, and it hides the rest", "bucket 0",
+                                 "and so memory, on GPU 3", "&lt;/script&gt;&lt;img src=x&gt;",
+                                 "&lt;b&gt;bold&lt;/b&gt;"}));
 }
 
 void expect_explain_refuses(const char* name, const std::string& contents, Phrases phrases) {

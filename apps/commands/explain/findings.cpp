@@ -50,7 +50,7 @@ void judge_test_loss(const Metrics& metrics, Findings& findings) {
 std::string who_reduces(const Trace& trace) {
   if (trace.ranks.size() == 1) return "There is one rank, so nothing is sent and nothing reduced.";
   const std::string place = fmt::format("The reduction ran on {}.", trace.reduces_on);
-  if (trace.engine_hides_transfers()) return "Every rank takes part in each all-reduce. " + place;
+  if (trace.backend_hides_transfers()) return "Every rank takes part in each all-reduce. " + place;
   const auto adders = std::count_if(trace.ranks.begin(), trace.ranks.end(),
                                     [](const TracedRank& rank) { return rank.additions > 0; });
   if (adders < 2) return place;

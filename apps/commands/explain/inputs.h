@@ -47,7 +47,7 @@ struct Trace {
   std::vector<Slice> slices;
 
   // Whether a library of someone else's moved the data, unseen.
-  bool engine_hides_transfers() const { return backend == "nccl" || backend == "mpi"; }
+  bool backend_hides_transfers() const { return backend == "nccl" || backend == "mpi"; }
 };
 
 Trace read_trace(const std::filesystem::path& path);

@@ -34,7 +34,7 @@ nlohmann::json trace_data(const Trace& trace) {
         {{"label", excerpt.label}, {"is_whole", excerpt.is_whole}, {"slices", std::move(slices)}});
   }
   return {{"backend", trace.backend},
-          {"engine_hides_transfers", trace.engine_hides_transfers()},
+          {"backend_hides_transfers", trace.backend_hides_transfers()},
           {"failure", trace.failure},
           {"steps", trace.steps},
           {"slowest_rank", trace.slowest_rank},

@@ -20,7 +20,7 @@ function showTimes(trace) {
 }
 
 function showRanks(trace) {
-  const moved = (rank, text) => (!rank.traced ? "no trace" : trace.engine_hides_transfers ? "hidden" : text);
+  const moved = (rank, text) => (!rank.traced ? "no trace" : trace.backend_hides_transfers ? "hidden" : text);
   const contexts = (rank) => {
     if (!rank.traced) return "no trace";
     return rank.contexts.length ? `GPU ${rank.contexts.join(", ")} (${sizeText(rank.context_bytes)})` : "none";
@@ -31,7 +31,7 @@ function showRanks(trace) {
     ...trace.ranks.map((rank, number) => tableRow("td", [
       number, moved(rank, sizeText(rank.bytes_sent)), moved(rank, whole(rank.additions)),
       rank.device, contexts(rank), rank.host, rank.pid])));
-  byId("ranks-note").textContent = trace.engine_hides_transfers
+  byId("ranks-note").textContent = trace.backend_hides_transfers
     ? `${trace.backend.toUpperCase()} does not tell what it sends and adds.`
     : `Bytes sent and numbers added in collectives, ${trace.steps ? "per step" : "in all"}.`;
 }

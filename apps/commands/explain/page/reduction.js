@@ -127,8 +127,8 @@ function showCollective(trace, excerpt, { sequence, method }) {
 
 function whyNoPlayer(trace, reductions) {
   if (!reductions.length) return "No all-reduce finished in this part of the run.";
-  if (trace.engine_hides_transfers) {
-    return `${trace.backend.toUpperCase()} is handed these buckets, and the engine hides the rest: how it cuts ` +
+  if (trace.backend_hides_transfers) {
+    return `${trace.backend.toUpperCase()} is handed these buckets, and it hides the rest: how it cuts ` +
       "them, and which rank sends and adds what. Run with --backend tcp to see every transfer.";
   }
   if (trace.ranks.length > MOST_DRAWN_RANKS) return `Chunks are drawn for up to ${MOST_DRAWN_RANKS} ranks.`;

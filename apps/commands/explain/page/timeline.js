@@ -50,7 +50,7 @@ function showTimeline(trace, excerpt) {
     lanes.push(["buckets", [has("bucket") ? "bucket" : "collective"]]);
     legend.push(["bucket", has("bucket") ? "bucket, from ready to reduced" : "collective"]);
   }
-  if (has("send") && !trace.engine_hides_transfers) {
+  if (has("send") && !trace.backend_hides_transfers) {
     lanes.push(["transfers", ["send"]], ["transfers", ["receive"]]);
     legend.push(["transferring", "sending or moving data"], ["receive", "receiving"]);
   }
