@@ -122,6 +122,9 @@ class Trainer {
   // Continues from the checkpoint, or returns false if there is none. Throws InputError, and
   // changes nothing, if it is damaged or belongs to another run.
   bool resume();
+  // What steps() would be after resume(), or 0 if there is no checkpoint. It tells a program which
+  // of the layers and optimizer groups that it adds on the way must be added before resume().
+  int64_t saved_steps();
   // Writes the checkpoint now. A stop and `checkpoint_every` do so by themselves.
   void save();
   // Shares what was added to the model since. A step, a save and a resume do so by themselves.

@@ -72,9 +72,13 @@ class Optimizer {
   // follows it.
   void set_lr_factor(double factor);
 
-  // Per parameter, the live "N.momentum", or "N.exp_avg" and "N.exp_avg_sq"; each one's count of
-  // "steps"; and "rates", the bits of each group's base_lr and lr_factor as i64.
+  // Per parameter, the live "N.momentum", or "N.exp_avg" and "N.exp_avg_sq", and each one's count
+  // of "steps". While a rate differs from what its group was made with, also "rates": the bits of
+  // each group's base_lr and lr_factor, as i64.
   NamedTensors state_dict();
+  // What a saved state is loaded into. It always has "rates", its "steps" are a copy on the CPU,
+  // and the parameters at these positions have state even if they are frozen.
+  NamedTensors state_with_room_for(const std::vector<int64_t>& positions);
   // The optimizer must have the groups of the one that saved it. Without "rates" it keeps its own.
   void load_state_dict(const NamedTensors& state);
   // Makes `value` a part of state_dict, and so of checkpoints, and returns it. The name has no dot.
@@ -107,11 +111,12 @@ class Optimizer {
 
  private:
   std::pair<Optimizer*, size_t> owner_of(size_t group) const;
-  void make_room_for(const NamedTensors& state);
+  bool has_first_rates() const;
   void require_fit(const NamedTensors& state, const NamedTensors& own) const;
 
   std::vector<Optimizer*> parts_{this};
   std::vector<ParamGroup> groups_;
+  std::vector<double> first_rates_;  // By group.
   NamedTensors added_state_;
   mutable std::vector<Tensor> listed_;
   bool has_noticed_ = false;

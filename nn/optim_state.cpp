@@ -1,5 +1,6 @@
 // What all optimizers have: groups of parameters, their rates, and state that can be saved.
 #include <bit>
+#include <cstdlib>
 #include <unordered_set>
 
 #include "lockstep/autograd/detail/node.h"
@@ -67,6 +68,7 @@ void Optimizer::add_group(ParamGroup group) {
   listed_ = std::move(all);
   for (const Tensor& parameter : group.parameters) slots_.push_back({parameter, groups_.size()});
   if (!groups_.empty()) group.lr_factor = groups_[0].lr_factor;
+  first_rates_.push_back(group.base_lr);
   groups_.push_back(std::move(group));
 }
 
@@ -132,6 +134,14 @@ void Optimizer::set_lr_factor(double factor) {
   }
 }
 
+bool Optimizer::has_first_rates() const {
+  for (size_t i = 0; i < group_count(); ++i) {
+    const auto [owner, index] = owner_of(i);
+    if (base_lr(i) != owner->first_rates_[index] || param_group(i).lr_factor != 1) return false;
+  }
+  return true;
+}
+
 std::string Optimizer::describe() const {
   std::string text;
   for (size_t i = 0; i < group_count(); ++i) {
@@ -181,7 +191,10 @@ void Optimizer::settle(const Tensor& gradient_scale) {
                    raw::describe(gradient_scale));
 }
 
-NamedTensors Optimizer::state_dict() {
+// A frozen parameter has no state, but the run may have trained it earlier or be about to thaw it.
+NamedTensors Optimizer::state_with_room_for(const std::vector<int64_t>& positions) {
+  const std::unordered_set<int64_t> wanted(positions.begin(), positions.end());
+  const NoGrad no_grad;
   const Tensor all_steps = empty({std::ssize(parameters())}, DType::i64);
   NamedTensors tensors{{"steps", all_steps}};
   std::vector<int64_t> rates;
@@ -192,10 +205,10 @@ NamedTensors Optimizer::state_dict() {
       tensors.set(index == 0 ? name : fmt::format("{}/{}", index, name), value);
     if (part.groups_.empty()) continue;
     part.settle();
-    if (parts_.size() == 1) tensors.set("steps", steps_);
-    if (parts_.size() > 1)
-      raw::copy(raw::slice(all_steps, 0, position, position + part.steps_.numel()), part.steps_);
-    for (const Slot& slot : part.slots_) {
+    raw::copy(raw::slice(all_steps, 0, position, position + part.steps_.numel()), part.steps_);
+    for (Slot& slot : part.slots_) {
+      if (!slot.state && wanted.contains(position))
+        slot.state = part.initial_state(slot.parameter, slot.group);
       for (const auto& [name, value] : slot.state.value_or(NamedTensors()))
         tensors.set(fmt::format("{}.{}", position, name), value);
       ++position;
@@ -209,18 +222,14 @@ NamedTensors Optimizer::state_dict() {
   return tensors;
 }
 
-// A frozen parameter has no state, but the run may have trained it earlier or be about to thaw it.
-void Optimizer::make_room_for(const NamedTensors& state) {
-  std::unordered_set<std::string> positions;
-  for (const auto& entry : state) positions.insert(entry.first.substr(0, entry.first.find('.')));
-  const NoGrad no_grad;
-  size_t position = 0;
-  for (Optimizer* part : parts_) {
-    for (Slot& slot : part->slots_) {
-      if (positions.contains(std::to_string(position++)) && !slot.state)
-        slot.state = part->initial_state(slot.parameter, slot.group);
-    }
+// A program may look each of these names up in a file, and older files have no rates.
+NamedTensors Optimizer::state_dict() {
+  NamedTensors tensors;
+  for (const auto& [name, value] : state_with_room_for({})) {
+    if (name != "rates" || !has_first_rates()) tensors.set(name, value);
   }
+  if (parts_.size() == 1 && steps_.defined()) tensors.set("steps", steps_);
+  return tensors;
 }
 
 void Optimizer::require_fit(const NamedTensors& state, const NamedTensors& own) const {
@@ -245,8 +254,12 @@ void Optimizer::require_fit(const NamedTensors& state, const NamedTensors& own) 
 }
 
 void Optimizer::load_state_dict(const NamedTensors& state) {
-  make_room_for(state);
-  const NamedTensors own = state_dict();
+  std::vector<int64_t> positions;
+  for (const auto& entry : state) {
+    if (entry.first.find('.') != std::string::npos)
+      positions.push_back(std::strtoll(entry.first.c_str(), nullptr, 10));
+  }
+  const NamedTensors own = state_with_room_for(positions);
   require_fit(state, own);
   std::vector<double> rates;
   if (const Tensor* saved = state.find("rates")) {

@@ -56,6 +56,7 @@ void manual_seed(uint64_t seed) {
 }
 
 void detail::set_own_stream(uint64_t stream) { own_stream = stream; }
+uint64_t detail::own_stream_number() { return own_stream; }
 
 uint64_t detail::next_own_key() {
   return kernels::derive_key(kernels::derive_key(own_seed, own_stream), own_position++);

@@ -66,8 +66,9 @@ static int64_t resume(const std::filesystem::path& file, Gan& gan, nn::Optimizer
   const NamedTensors state = load_safetensors(file).tensors;
   NamedTensors weights, moments;
   for (const auto& [name, value] : gan.state_dict()) weights.set(name, state[name]);
-  for (const auto& [name, value] : optimizers.state_dict())
-    moments.set(name, state["optimizer." + name]);
+  for (const auto& [name, value] : state) {
+    if (name.starts_with("optimizer.")) moments.set(name.substr(name.find('.') + 1), value);
+  }
   gan.load_state_dict(weights);
   optimizers.load_state_dict(moments);
   return state["step"].item<int64_t>();

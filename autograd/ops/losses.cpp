@@ -30,8 +30,13 @@ Tensor weighted_cross_entropy(const Tensor& logits, const Tensor& any_labels,
     const Tensor logs = log_softmax(where(counts.unsqueeze(-1), logits, 0));
     losses = (1 - smoothing) * losses - smoothing * where(counts, mean(logs * weight, -1), 0);
   }
-  if (options.reduction == Reduction::mean) return sum(losses) / sum(label_weights);
-  return reduced(losses, options.reduction);
+  if (options.reduction != Reduction::mean) return reduced(losses, options.reduction);
+  const Tensor total = sum(losses), count = sum(label_weights);
+  if (!options.weight.defined()) return total / count;
+  // An op of its own, so that Trainer can compare the divisor with the loss's weight.
+  return record(
+      "class_weighted_mean", total.detach() / count, {total, count},
+      [count = Saved(count)](const Tensor& dy, Gradients& dx) { dx.add(0, dy / *count); });
 }
 
 }  // namespace

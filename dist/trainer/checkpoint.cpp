@@ -4,6 +4,7 @@
 
 #include "lockstep/dist/ddp/replicas.h"
 #include "lockstep/dist/os/text.h"
+#include "lockstep/dist/trainer/saved_optimizer.h"
 #include "lockstep/dist/wire/gather.h"
 #include "lockstep/kernels/log.h"
 #include "lockstep/kernels/os.h"
@@ -129,15 +130,14 @@ SavedOptimizer optimizer_in(const Safetensors& file, const Checkpoint& run) {
 
 // What the other ranks need to know of the file, beside its tensors.
 struct Outline {
-  uint8_t exists = 0, groups_wait = 0;
+  uint8_t exists = 0;
   RunPosition position;
   auto fields() {
-    return std::tie(exists, groups_wait, position.step, position.batches,
-                    position.non_finite_streak);
+    return std::tie(exists, position.step, position.batches, position.non_finite_streak);
   }
 };
 
-Outline load_on_this_rank(Checkpoint& run) {
+Outline load_on_this_rank(const Checkpoint& run) {
   const Safetensors file = load_safetensors(run.path);
   require_intact(file);
   require_same_run(file.metadata, run.definition);
@@ -150,24 +150,30 @@ Outline load_on_this_rank(Checkpoint& run) {
   const std::string differences =
       tensor_differences(weights, run.shared.model.state_dict(), kModelPrefix) +
       tensor_differences(extras, run.shared.extras.state_dict(), kExtraPrefix);
-  if (!differences.empty()) fail<InputError>("it holds other tensors:{}", differences);
+  if (!differences.empty()) {
+    const bool lacks_some = weights.size() > run.shared.model.state_dict().size();
+    fail<InputError>("it holds other tensors:{}{}", differences,
+                     lacks_some ? kAddBeforeResume : "");
+  }
 
-  SavedOptimizer optimizer = optimizer_in(file, run);
-  optimizer.load_into(run.optimizer, run.shared.parameters());
+  optimizer_in(file, run).load_into(run.optimizer, run.shared.parameters());
   run.shared.model.load_state_dict(weights);
   run.shared.extras.load_state_dict(extras);
-  run.waiting = std::move(optimizer);
-  return {true, !run.waiting->groups.empty(), position};
+  return {true, position};
 }
 
-void reading_on_rank_zero(const Checkpoint& run, const std::function<void()>& read) {
+// What `read` gives on rank 0, if there is a file.
+Outline read_on_rank_zero(const Checkpoint& run, const std::function<Outline()>& read) {
+  Outline outline;
   on_rank_zero(run.shared.group, [&] {
     try {
-      read();
+      std::error_code unreadable;
+      if (std::filesystem::exists(run.path, unreadable) || unreadable) outline = read();
     } catch (const InputError& error) {
       fail<InputError>("cannot resume from {}: {}", run.path.string(), error.what());
     }
   });
+  return gather_values(run.shared.group, outline).front();
 }
 
 Safetensors contents_of(const Checkpoint& run, const RunPosition& position) {
@@ -217,27 +223,22 @@ void Checkpoint::write(const RunPosition& position) const {
   });
 }
 
-std::optional<RunPosition> Checkpoint::read() {
-  Outline outline;
-  reading_on_rank_zero(*this, [&] {
-    std::error_code unreadable;
-    if (std::filesystem::exists(path, unreadable) || unreadable) outline = load_on_this_rank(*this);
-  });
-  outline = gather_values(shared.group, outline).front();
+std::optional<RunPosition> Checkpoint::read() const {
+  const Outline outline = read_on_rank_zero(*this, [this] { return load_on_this_rank(*this); });
   if (!outline.exists) return std::nullopt;
-  if (!outline.groups_wait) waiting.reset();
-  if (outline.groups_wait && !waiting) waiting.emplace();
   broadcast_state(shared.model.state_dict(), shared.group);
   broadcast_state(shared.extras.state_dict(), shared.group);
   broadcast_optimizer(optimizer, shared.group);
   return outline.position;
 }
 
-void Checkpoint::finish_reading() {
-  if (!waiting) return;
-  reading_on_rank_zero(*this, [&] { waiting->load_into(optimizer, shared.parameters()); });
-  waiting.reset();
-  broadcast_optimizer(optimizer, shared.group);
+int64_t Checkpoint::read_step() const {
+  const auto read = [this] {
+    const Safetensors file = load_safetensors(path);
+    require_intact(file);
+    return Outline{true, {stored_count(file.metadata, "step")}};
+  };
+  return read_on_rank_zero(*this, read).position.step;
 }
 
 }  // namespace lockstep::dist::detail

@@ -4,7 +4,8 @@
 #include <optional>
 
 #include "lockstep/dist/ddp/replicated.h"
-#include "lockstep/dist/trainer/saved_optimizer.h"
+#include "lockstep/nn/optim.h"
+#include "lockstep/tensor/safetensors.h"
 
 // The checkpoint file, as docs/checkpoints.md describes it. Every function is collective, only
 // rank 0 touches the file, and what fails there is thrown on all ranks.
@@ -23,17 +24,15 @@ struct Checkpoint {
   nn::Optimizer& optimizer;
   const Metadata& definition;
   std::string gpu_kernels = {};  // If they differ on a resume, that is only worth a notice.
-  // Set while the file has optimizer groups that the program has yet to add. Filled on rank 0.
-  std::optional<SavedOptimizer> waiting = {};
 
   // Makes the file's folder. Throws InputError if a save is bound to fail.
   void prepare() const;
   void write(const RunPosition& position) const;
   // Nothing if there is no file. Throws InputError before changing anything if it is damaged or its
   // definition differs.
-  std::optional<RunPosition> read();
-  // Before the state is used: loads those groups, or throws InputError if they are still absent.
-  void finish_reading();
+  std::optional<RunPosition> read() const;
+  // 0 if there is no file.
+  int64_t read_step() const;
 };
 
 }  // namespace lockstep::dist::detail

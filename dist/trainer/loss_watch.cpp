@@ -1,6 +1,8 @@
 #include "lockstep/dist/trainer/loss_watch.h"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <string_view>
 #include <unordered_set>
 #include <utility>
@@ -8,6 +10,7 @@
 #include "lockstep/dist/ddp/gathers.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/nn/detail/draws.h"
 #include "lockstep/tensor/random.h"
 
 namespace lockstep::dist::detail {
@@ -15,27 +18,37 @@ namespace {
 
 using lockstep::detail::Node;
 
-// Looks, while it lives, for a [rows, rows] product of two factors that are not weights: scores of
-// each row against each other. That is only a sign, but calling the loss again on other rows would
-// repeat its side effects.
-class CouplingSearch {
+// Looks at the ops of one pass, while it lives. What it finds are only signs, but calling the loss
+// again on other rows would repeat its side effects.
+class PassSearch {
  public:
-  CouplingSearch(const Replicated& shared, int64_t rows) : rows_(rows) {
+  PassSearch(const Replicated& shared, int64_t rows) : rows_(rows) {
     for (const NamedTensors& tensors : {shared.parameters(), shared.model.named_buffers()}) {
       for (const auto& entry : tensors) weights_.insert(entry.second.state().storage.get());
     }
   }
-  ~CouplingSearch() { lockstep::detail::record_hook = outer_; }
-  CouplingSearch(const CouplingSearch&) = delete;
-  CouplingSearch& operator=(const CouplingSearch&) = delete;
+  ~PassSearch() { lockstep::detail::record_hook = outer_; }
+  PassSearch(const PassSearch&) = delete;
+  PassSearch& operator=(const PassSearch&) = delete;
 
-  bool found() const { return found_; }
+  // The side of a square product of two factors that are not weights, or 0: scores of each row, or
+  // of each view of it, against each other. A larger one that comes once for each row is its own.
+  int64_t coupled_side() const {
+    for (const auto& [side, count] : squares_) {
+      if (side == rows_ || count % rows_ != 0) return side;
+    }
+    return 0;
+  }
+  // What cross_entropy divided by, if it had class weights.
+  const Tensor& class_weight() const { return class_weight_; }
 
  private:
   bool is_weight(const Tensor& tensor) const {
-    return !tensor.defined() || tensor.dim() == 0 ||
-           weights_.contains(tensor.state().storage.get()) ||
-           made_of_weights_.contains(tensor.state().node);
+    if (!tensor.defined() || tensor.dim() == 0) return true;
+    const std::shared_ptr<Node>& node = tensor.state().node;
+    // A leaf may be the weight of a layer outside the model, frozen or not.
+    return (node != nullptr && node->is_leaf()) || made_of_weights_.contains(node) ||
+           weights_.contains(tensor.state().storage.get());
   }
 
   void see(const std::shared_ptr<Node>& node, std::span<const Tensor> inputs) {
@@ -43,21 +56,35 @@ class CouplingSearch {
     if (std::all_of(inputs.begin(), inputs.end(), [&](const Tensor& x) { return is_weight(x); }))
       made_of_weights_.insert(node);
     const std::string_view op = node->op;
-    const bool is_square = (op == "matmul" && node->shape == Shape{1, rows_, rows_}) ||
-                           (op == "linear" && node->shape == Shape{rows_, rows_});
-    found_ = found_ || (is_square && !is_weight(inputs[0]) && !is_weight(inputs[1]));
+    if (op == "class_weighted_mean") class_weight_ = inputs[1];
+    if ((op != "matmul" && op != "linear") || is_weight(inputs[0]) || is_weight(inputs[1])) return;
+    const int64_t side = node->shape[node->shape.size() - 1];
+    const Shape square = op == "matmul" ? Shape{1, side, side} : Shape{side, side};
+    // A factor with no graph may be a constant, which any multiple would match too often.
+    const bool has_views = side > 0 && side % rows_ == 0 && node->inputs[0] && node->inputs[1];
+    if (node->shape == square && (side == rows_ || has_views)) ++squares_[side];
   }
 
   const int64_t rows_;
   std::unordered_set<const void*> weights_;
   std::unordered_set<std::shared_ptr<Node>> made_of_weights_;
-  bool found_ = false;
+  std::map<int64_t, int64_t> squares_;  // How many of each side.
+  Tensor class_weight_;
   const lockstep::detail::RecordHook hook_ = [this](const auto& node, auto inputs) {
     see(node, inputs);
   };
   const lockstep::detail::RecordHook* const outer_ =
       std::exchange(lockstep::detail::record_hook, &hook_);
 };
+
+// Whether a shared draw has a value for each row, or is repeated for each.
+bool shares_noise_of_rows(int64_t rows) {
+  const std::vector<Shape>& shapes = nn::detail::current_scope()->shared_calls;
+  return std::any_of(shapes.begin(), shapes.end(), [&](const Shape& shape) {
+    return (shape.size() > 0 && shape[0] == rows) ||
+           std::count(shapes.begin(), shapes.end(), shape) % rows == 0;
+  });
+}
 
 struct WatchedLoss {
   Loss operator()(const nn::Batch& batch) {
@@ -78,16 +105,33 @@ struct WatchedLoss {
 
   Loss search(const nn::Batch& batch) {
     has_searched = true;
-    const CouplingSearch coupling(shared, batch.rows);
+    const PassSearch seen(shared, batch.rows);
     Loss result = loss(batch);
-    if (coupling.found()) {
+    const std::string pass =
+        fmt::format("in a pass over {} of the batch's {} rows", batch.rows, batch.global_rows);
+    if (const int64_t side = seen.coupled_side();
+        side == batch.rows || (side > 0 && !options.couples_rows)) {
       log_notice(fmt::format(
-          "the loss has a [{0}, {0}] product in a pass over {0} of the batch's {1} rows. If that "
-          "compares rows with each other, it sees only some of them, and the result depends on the "
-          "number of ranks and micro-batches. Gather one factor with dist::all_gather_rows, and "
-          "set "
-          "couples_rows",
-          batch.rows, batch.global_rows));
+          "the loss has a [{0}, {0}] product {1}. If that compares rows with each other, it sees "
+          "only some of them, and the result depends on the number of ranks and micro-batches. "
+          "Gather one factor with dist::all_gather_rows, and set couples_rows",
+          side, pass));
+    }
+    const double due = seen.class_weight().defined() ? seen.class_weight().item() : result.weight;
+    if (std::abs(due - result.weight) > 1e-4 * due) {
+      log_notice(fmt::format(
+          "cross_entropy took a mean over class weights that sum to {:g} {}, but the loss's weight "
+          "is {:g}, so the result depends on the number of ranks and micro-batches. Give that sum "
+          "as the weight, or use Reduction::sum and divide by the rows",
+          due, pass, result.weight));
+    }
+    if (shares_noise_of_rows(batch.rows)) {
+      log_notice(fmt::format(
+          "the loss drew shared noise with a first dimension of {0}, or a multiple of {0} times, "
+          "{1}. If that is noise for each row, all passes get the same, and the result depends on "
+          "the number of ranks and micro-batches. Use rand_like, randn_like or randint_like, or "
+          "one multinomial on [rows, classes]",
+          batch.rows, pass));
     }
     return result;
   }

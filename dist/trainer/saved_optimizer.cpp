@@ -74,19 +74,6 @@ double read_rate(std::istringstream& text) {
                    printable(text.str()));
 }
 
-// A frozen parameter has no state, but the run may have trained it earlier or be about to thaw it.
-NamedTensors state_with_room_for(nn::Optimizer& optimizer, const std::vector<int64_t>& positions) {
-  std::vector<Tensor> thawed;
-  for (const int64_t position : positions) {
-    const Tensor& parameter = optimizer.parameters().at(position);
-    if (!parameter.requires_grad()) thawed.push_back(parameter.requires_grad_());
-  }
-  NamedTensors state = optimizer.state_dict();
-  for (const Tensor& parameter : thawed) parameter.requires_grad_(false);
-  state.set("steps", raw::clone(raw::to(state["steps"], Device::cpu)));
-  return state;
-}
-
 // Of "fc.weight.exp_avg". Empty for state that belongs to no parameter.
 std::string parameter_in(const std::string& key) {
   const size_t dot = key.rfind('.');
@@ -131,7 +118,7 @@ std::string tensor_differences(const NamedTensors& saved, const NamedTensors& li
 SavedOptimizer SavedOptimizer::of(nn::Optimizer& optimizer, const NamedTensors& parameters) {
   const NameFinder name(parameters);
   SavedOptimizer saved{
-      state_by_name(state_with_room_for(optimizer, {}), name.of(optimizer.parameters())), {}};
+      state_by_name(optimizer.state_with_room_for({}), name.of(optimizer.parameters())), {}};
   for (size_t i = 0; i < optimizer.group_count(); ++i) {
     const nn::ParamGroup& group = optimizer.param_group(i);
     saved.groups[name.of(group)] =
@@ -165,19 +152,17 @@ SavedOptimizer SavedOptimizer::of_version_1(const NamedTensors& tensors, const M
   return saved;
 }
 
-void SavedOptimizer::load_into(nn::Optimizer& optimizer, const NamedTensors& parameters) {
+void SavedOptimizer::load_into(nn::Optimizer& optimizer, const NamedTensors& parameters) const {
   const NameFinder name(parameters);
   const Names names = name.of(optimizer.parameters());
-  const NamedTensors state = state_with_room_for(optimizer, positions_with_state(tensors, names));
-  SavedOptimizer rest{{}, groups, true};
-  std::set<std::string> due;  // The parameters whose state is loaded now.
-  if (!is_partly_loaded) due.insert("");
+  const NamedTensors state = optimizer.state_with_room_for(positions_with_state(tensors, names));
+  auto unmatched = groups;
   std::string differences;
 
   for (size_t i = 0; i < optimizer.group_count(); ++i) {
     const nn::ParamGroup& group = optimizer.param_group(i);
-    const auto entry = rest.groups.extract(name.of(group));
-    if (!entry && (is_partly_loaded || group.parameters.empty())) continue;
+    const auto entry = unmatched.extract(name.of(group));
+    if (!entry && group.parameters.empty()) continue;
     std::string rule = "absent";
     if (entry) {
       std::istringstream text = numbers_in(entry.mapped());
@@ -189,34 +174,26 @@ void SavedOptimizer::load_into(nn::Optimizer& optimizer, const NamedTensors& par
       differences += fmt::format("\n  the group with '{}' was {}, and is now {}", name.of(group),
                                  printable(rule, 1000), rule_of(group));
     }
-    for (const std::string& member : name.of(group.parameters)) due.insert(member);
   }
-  if (is_partly_loaded && !rest.groups.empty()) {
-    fail<InputError>(
-        "its optimizer had gained a group with '{}'. Add that group again before the first step, "
-        "if steps() says that the run has come so far",
-        printable(rest.groups.begin()->first));
+  if (!unmatched.empty()) {
+    fail<InputError>("its optimizer had a group with '{}', and this one has none.{}{}",
+                     printable(unmatched.begin()->first), differences, kAddBeforeResume);
   }
 
-  NamedTensors sources, targets;
-  for (const auto& [key, value] : tensors) {
-    const bool waits = !due.contains(parameter_in(key)) && !rest.groups.empty();
-    (waits ? rest.tensors : sources).set(key, value);
-  }
+  NamedTensors targets;
   const NamedTensors live = state_by_name(state, names);
   for (const auto& [key, value] : live) {
     const std::string owner = parameter_in(key);
     // It was frozen until the save, and has been thawed since.
-    const bool is_fresh = !sources.contains(key) && has_taken_no_step(sources, owner) &&
+    const bool is_fresh = !tensors.contains(key) && has_taken_no_step(tensors, owner) &&
                           has_taken_no_step(live, owner);
-    if (due.contains(owner) && !is_fresh) targets.set(key, value);
+    if (!is_fresh) targets.set(key, value);
   }
-  differences += tensor_differences(sources, targets, "optimizer.");
+  differences += tensor_differences(tensors, targets, "optimizer.");
   if (!differences.empty()) fail<InputError>("its optimizer was another:{}", differences);
 
-  for (const auto& [key, value] : sources) raw::copy(targets[key], value);
+  for (const auto& [key, value] : tensors) raw::copy(targets[key], value);
   optimizer.load_state_dict(state);
-  *this = std::move(rest);
 }
 
 void broadcast_optimizer(nn::Optimizer& optimizer, const ProcessGroup& group) {
@@ -225,8 +202,7 @@ void broadcast_optimizer(nn::Optimizer& optimizer, const ProcessGroup& group) {
   for (const auto& entry : optimizer.state_dict()) {
     if (const auto position = position_in(entry.first)) positions.push_back(*position);
   }
-  const NamedTensors state =
-      state_with_room_for(optimizer, gather_values(group, positions).front());
+  const NamedTensors state = optimizer.state_with_room_for(gather_values(group, positions).front());
   broadcast_state(state, group);
   optimizer.load_state_dict(state);
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "lockstep/dist/process_group.h"
 #include "lockstep/nn/optim.h"
@@ -19,15 +20,16 @@ struct SavedOptimizer {
                                      const nn::Optimizer& optimizer,
                                      const NamedTensors& parameters);
 
-  // Moves the rates and state of the groups that the optimizer has into it. The rest stays here,
-  // for a later call to finish once the program has added those groups again. Throws InputError
-  // before changing anything.
-  void load_into(nn::Optimizer& optimizer, const NamedTensors& parameters);
+  // The optimizer must have the same groups. Throws InputError before changing anything.
+  void load_into(nn::Optimizer& optimizer, const NamedTensors& parameters) const;
 
   NamedTensors tensors;                       // "NAME.step", "NAME.exp_avg", "plateau"
   std::map<std::string, std::string> groups;  // "RATE FACTOR rule(settings)"
-  bool is_partly_loaded = false;
 };
+
+inline constexpr std::string_view kAddBeforeResume =
+    "\nIf the run added layers or optimizer groups on its way, add them again before resume(). "
+    "Trainer::saved_steps() tells how far it came";
 
 // Collective. Gives every rank the state and rates of rank 0.
 void broadcast_optimizer(nn::Optimizer& optimizer, const ProcessGroup& group);

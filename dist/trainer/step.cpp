@@ -4,7 +4,7 @@
 
 #include "lockstep/autograd/ops.h"
 #include "lockstep/kernels/detail/activity.h"
-#include "lockstep/nn/dropout.h"
+#include "lockstep/nn/detail/draws.h"
 
 namespace lockstep::dist::detail {
 
@@ -45,6 +45,8 @@ void TrainingStep::prepare(int64_t number, bool vote_to_stop) {
 void TrainingStep::run(std::span<const nn::Batch> share) {
   sum_->sum(share, forward_);
   work_out_scale();
+  const nn::detail::StepScope random(nn::detail::Place::update, options_.seed, number_,
+                                     dropout_key_);
   optimizer_.step(scale_);
 }
 

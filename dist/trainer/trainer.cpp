@@ -15,6 +15,7 @@
 #include "lockstep/dist/trainer/step_graph.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/nn/detail/draws.h"
 
 namespace lockstep::dist {
 namespace {
@@ -136,9 +137,11 @@ void Trainer::State::begin() {
 }
 
 void Trainer::State::take_step(std::span<const nn::Batch> share, int64_t batches) {
-  if (options.before_step) options.before_step(share);
+  if (options.before_step) {
+    const nn::detail::StepScope random(nn::detail::Place::before_step, options.seed, position.step);
+    options.before_step(share);
+  }
   follow_program();
-  checkpoint.finish_reading();
   step->prepare(position.step, stop_requested || own_signal() != 0);
   if (group.device() == Device::cpu) {
     step->run(share);
@@ -205,7 +208,6 @@ void Trainer::State::save() {
   const activity::PhaseScope phase(activity::Phase::saving);
   check_replicas();
   if (options.before_save) options.before_save();
-  checkpoint.finish_reading();
   checkpoint.write(position);
   saved_step = position.step;
 }
@@ -296,6 +298,12 @@ bool Trainer::resume() {
   state.loader.seek(found->batches);
   activity::step.store(found->step, std::memory_order_relaxed);
   return true;
+}
+
+int64_t Trainer::saved_steps() {
+  LOCKSTEP_REQUIRE(!state_->options.checkpoint.empty(),
+                   "Trainer: saved_steps needs the checkpoint's path in the options");
+  return state_->checkpoint.read_step();
 }
 
 void Trainer::save() {

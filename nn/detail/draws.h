@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "lockstep/kernels/detail/table.h"
 #include "lockstep/nn/noise.h"
@@ -12,13 +13,31 @@
 // Which random numbers a draw gets. Dropout and noise share this.
 namespace lockstep::nn::detail {
 
+// The part of a training step that draws. Each has numbers of its own.
+enum class Place : uint8_t { pass, before_step, update };
+
 // The state of a RandomScope.
 struct Draws {
   uint64_t seed = 0;
   int64_t step = 0, first_row = 0, rows = 0;
   Tensor key = {};  // Made on first use, unless given.
   std::map<std::string, int64_t> dropout_calls = {};
-  int64_t noise_calls = 0, shared_calls = 0;
+  int64_t noise_calls = 0;
+  std::vector<Shape> shared_calls = {};
+  Place place = Place::pass;
+};
+
+// This thread's, or null.
+const Draws* current_scope();
+
+// A scope for what every rank does alike in a step. It has no rows, so all ranks draw the same.
+class StepScope {
+ public:
+  // `key` is as for RandomScope, if it is defined.
+  [[nodiscard]] StepScope(Place place, uint64_t seed, int64_t step, Tensor key = {});
+
+ private:
+  RandomScope scope_;
 };
 
 // The arguments of a kernel that draws: see kernels::Dropout.

@@ -6,6 +6,7 @@
 namespace lockstep::detail {
 
 void set_own_stream(uint64_t stream);
+uint64_t own_stream_number();
 // Safe on any thread.
 uint64_t next_own_key();
 // How many keys have been drawn.

@@ -237,27 +237,79 @@ struct FineTuning {
   std::optional<Session> session;
 };
 
-TEST(Checkpoint, KeepsALateGroupAndItsRatesWheneverTheProgramAddsItAndInAnyOrderOfLayers) {
+TEST(Checkpoint, KeepsALateGroupAndItsRatesInAnyOrderOfLayers) {
   on_ranks({2}, [](Group group) {
     const std::filesystem::path path = shared_folder() / "saved";
     FineTuning unbroken(group, path);
     unbroken.train_four_steps();
     unbroken.trainer().train(7);
 
-    enum When { kBeforeTrainer, kBeforeResume, kAfterResume };
-    for (const When when : {kBeforeTrainer, kBeforeResume, kAfterResume}) {
-      FineTuning run(group, path, {2, 0, 1}, when == kBeforeTrainer);
-      if (when == kBeforeResume) run.thaw();
-      ASSERT_TRUE(run.trainer().resume());
-      EXPECT_EQ(run.optimizer.lr(0), 0.1 / 7);
-      if (when == kAfterResume) {
-        EXPECT_TRUE(throws([&] { run.trainer().save(); }, {"group with '0.bias'", "Add that"}));
+    for (const bool thawed_before_trainer : {true, false}) {
+      FineTuning run(group, path, {2, 0, 1}, thawed_before_trainer);
+      if (!thawed_before_trainer) {
+        EXPECT_TRUE(throws([&] { run.trainer().resume(); },
+                           {"group with '0.bias'", "before resume()", "saved_steps()"}));
+        EXPECT_EQ(run.optimizer.lr(0), 0.05);
         run.thaw();
       }
+      ASSERT_TRUE(run.trainer().resume());
+      EXPECT_EQ(run.optimizer.lr(0), 0.1 / 7);
+      EXPECT_EQ(run.optimizer.lr(1), 0.1 / 9);
       run.trainer().train(7);
-      EXPECT_TRUE(run.has_bits_of(unbroken)) << when;
+      EXPECT_TRUE(run.has_bits_of(unbroken));
     }
   });
+}
+
+// Each job takes two more steps. The first also takes all six in one run.
+TEST(Checkpoint, TellsAGrowingModelHowFarTheRunCame) {
+  on_ranks({1, 3, 2}, [](Group group) {
+    const auto train = [&](const std::string& name, int64_t more) {
+      Growing model;
+      nn::SGD optimizer = model.make_optimizer();
+      Session session(model, optimizer, net_rows(7), 7, group,
+                      std::bind_front(&Growing::loss, &model),
+                      {.exact = true,
+                       .checkpoint = shared_folder() / (group.rank() == 0 ? name : "elsewhere"),
+                       .extra_parameters = {{"temperature", model.temperature}}});
+      dist::Trainer& trainer = session.trainer;
+      const int64_t saved = trainer.saved_steps();
+      if (saved > 2) {
+        EXPECT_TRUE(throws([&] { trainer.resume(); }, {"last.weight", "saved_steps()"}));
+        model.grow(optimizer, 0);
+      }
+      EXPECT_EQ(trainer.resume(), saved > 0);
+      EXPECT_EQ(trainer.steps(), saved);
+      for (int64_t step = saved; step < saved + more; ++step) {
+        if (step == 2) model.grow(optimizer, 0);
+        optimizer.set_lr(0.5 / static_cast<double>(step + 1));
+        trainer.train(step + 1);
+      }
+      trainer.save();
+    };
+    if (group.world_size() == 1) train("unbroken", 6);
+    train("resumed", 2);
+    if (group.world_size() == 2) {
+      EXPECT_TRUE(read_file(shared_folder() / "resumed") ==
+                  read_file(shared_folder() / "unbroken"));
+    }
+  });
+}
+
+TEST(OptimizerState, ListsRatesOnlyOnceTheyHaveChanged) {
+  Net model;
+  nn::SGD first(model.parameters(), {.lr = 0.5}), second(model.parameters(), {.lr = 0.5});
+  const NamedTensors fresh = first.state_dict();
+  EXPECT_EQ(fresh.size(), 1u);
+  first.set_lr(0.25);
+  second.load_state_dict(first.state_dict());
+  EXPECT_EQ(second.lr(), 0.25);
+  second.load_state_dict(fresh);
+  EXPECT_EQ(second.lr(), 0.25);
+  first.set_lr(0.5);
+  EXPECT_FALSE(first.state_dict().contains("rates"));
+  first.set_lr_factor(0.5);
+  EXPECT_TRUE(first.state_dict().contains("rates"));
 }
 
 TEST(Checkpoint, RefusesAGroupWithOtherSettingsOrOneThatTheRunNeverHad) {

@@ -53,6 +53,125 @@ TEST(Noise, FromTheDefaultGeneratorGetsOneNotice) {
   });
 }
 
+struct Langevin : nn::CustomOptimizer {
+  explicit Langevin(const std::vector<Tensor>& parameters) { add_group({parameters, 0.1}); }
+  void update(const Tensor& parameter, const Tensor& gradient, const State& state) override {
+    shared = shared_randn({});
+    parameter.sub_(state.lr * gradient + 0.01 * (shared + randn_like(parameter)));
+  }
+  Tensor shared;
+};
+
+TEST(Noise, InAnUpdateOrBeforeAStepHasTheSameBytesAtAnyWorldSizeAndAcrossAResume) {
+  on_ranks({1, 3, 2}, [](Group group) {
+    Notices notices;
+    Net model;
+    Langevin optimizer({model.fc1.weight, model.fc2.weight});
+    Tensor early, within = zeros({});
+    const auto shake = [&](std::span<const nn::Batch>) {
+      const NoGrad no_grad;
+      early = shared_randn({});
+      model.fc1.bias.add_(0.01 * (early + randn_like(model.fc1.bias)));
+    };
+    const auto loss = [&](const nn::Batch& batch) {
+      within = shared_randn({});
+      return model.loss(batch);
+    };
+    Session session(model, optimizer, net_rows(30), 12, group, loss,
+                    {.exact = true, .checkpoint = shared_folder() / "saved", .before_step = shake});
+    if (group.world_size() == 2) {
+      ASSERT_TRUE(session.trainer.resume());
+    }
+    session.trainer.train(4);
+    if (group.world_size() == 3) session.trainer.save();
+    session.trainer.train(8);
+    EXPECT_TRUE(same_as_in_first_job(group, "weights", serialize_safetensors(model.state_dict())));
+    EXPECT_FALSE(same_bits(early, within) || same_bits(early, optimizer.shared) ||
+                 same_bits(within, optimizer.shared));
+    EXPECT_EQ(notices.take(), "");
+  });
+}
+
+TEST(Noise, OnRowsBeforeAStepOrOutsideAScopeGetsOneNotice) {
+  on_ranks({2}, [](Group group) {
+    Notices notices;
+    Net model;
+    nn::SGD optimizer(model.parameters());
+    Session(model, optimizer, net_rows(8), 4, group, std::bind_front(&Net::loss, &model),
+            {.before_step = [](std::span<const nn::Batch> share) { randn_like(share[0]["x"]); }})
+        .trainer.train(2);
+    EXPECT_TRUE(contains(notices.take(), {"randn_like", "[2, 6] in before_step"}));
+
+    randn_like(ones({2}));
+    const std::string text = notices.take();
+    EXPECT_EQ(text.find("outside an nn::RandomScope") != text.npos, group.rank() == 1) << text;
+    rand_like(ones({2}));
+    EXPECT_EQ(notices.take(), "");
+  });
+}
+
+TEST(Notices, TellLossesThatDependOnTheRanksFromOnesThatLookLikeThem) {
+  on_ranks({2}, [](Group group) {
+    Notices notices;
+    Net model(0.1);
+    nn::SGD optimizer(model.parameters());
+    // In passes of 4 rows. With no phrases there must be no notice.
+    const auto expect = [&](Phrases phrases, const dist::LossFunction& loss) {
+      Session(model, optimizer, net_rows(16), 8, group, loss).trainer.train(2);
+      if (phrases.size() > 0) return expect_notice(notices, group, phrases);
+      EXPECT_EQ(notices.take(), "");
+    };
+    const auto mean_of = [](const std::function<Tensor(const Tensor&)>& function) {
+      return [=](const nn::Batch& batch) {
+        return dist::Loss{mean(function(batch["x"])), batch.rows};
+      };
+    };
+    const auto scores = [](const Tensor& z) { return matmul(z, z.transpose(0, 1)); };
+    const auto each_row = [](const Tensor& x, const auto& function) {
+      std::vector<Tensor> results;
+      for (int64_t row = 0; row < x.size(0); ++row) results.push_back(function(x[row]));
+      return stack(results);
+    };
+    const auto wide = [&](const Tensor& x) { return model.fc1(x).slice(1, 0, 8); };
+
+    nn::Linear critic(3, 4);
+    for (const Tensor& parameter : critic.parameters()) parameter.requires_grad_(false);
+    expect({}, mean_of([&](const Tensor& x) { return critic(model(x)); }));
+    expect({"[8, 8] product"},
+           mean_of([&](const Tensor& x) { return scores(model(cat({x, x}))); }));
+    expect({}, mean_of([&](const Tensor& x) { return each_row(wide(x).unsqueeze(2), scores); }));
+
+    expect({},
+           mean_of([&](const Tensor& x) { return model.drop(tanh(wide(x).reshape({8, 4, 1}))); }));
+    {
+      const nn::RandomScope scope(0, 0, 0, 4);
+      const Tensor time_major = wide(ones({4, 6})).unsqueeze(2).transpose(0, 1);
+      model.drop(time_major);
+      EXPECT_TRUE(contains(notices.take(), {"[8, 4, 1]", "If the second"}));
+      nn::Dropout()(time_major);
+      EXPECT_EQ(notices.take(), "");
+    }
+
+    expect({"shared noise", "randn_like"},
+           mean_of([&](const Tensor& x) { return model(x + shared_randn(x.shape())); }));
+    expect({}, mean_of([&](const Tensor& x) { return model(x + shared_randn({6})); }));
+    expect({"shared noise", "multinomial"}, mean_of([&](const Tensor& x) {
+             return each_row(model(x),
+                             [](const Tensor& z) { return z.gather(0, exp(z).multinomial(1)); });
+           }));
+
+    const Tensor classes = tensor<float>({3, 10, 0.1f});
+    const auto weighted = [&](const nn::Batch& batch) {
+      return cross_entropy(model(batch["x"]), batch["y"], {.weight = classes});
+    };
+    expect({"class weights", "weight is 4"},
+           [&](const nn::Batch& batch) { return dist::Loss{weighted(batch), batch.rows}; });
+    expect({}, [&](const nn::Batch& batch) {
+      return dist::Loss{weighted(batch), sum(index_rows(classes, batch["y"])).item()};
+    });
+  });
+}
+
 // Two towers that score each row against all rows. Rows whose "y" is 0 are only negatives.
 struct Towers : nn::Module {
   Towers() {
