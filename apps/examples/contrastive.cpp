@@ -44,12 +44,14 @@ static dist::Loss contrast(Encoder& model, const nn::Batch& batch,
   return {(a_picks + b_picks) / 2, batch.rows};
 }
 
-// The share of images whose nearest other image has their label.
+// Gives each distorted image of one half the label of its nearest clean image in the other half.
 static float neighbour_accuracy(Encoder& model, const nn::Batch& batch) {
   const NoGrad no_grad;
-  const Tensor features = F::normalize(model.features(batch["x"]));
-  const Tensor nearest = matmul(features, features.transpose(0, 1)).topk(2).indices.select(1, 1);
-  return mean(eq(index_rows(batch["y"], nearest), batch["y"]).to(DType::f32)).item();
+  const std::vector<Tensor> x = batch["x"].split((batch.rows + 1) / 2),
+                            y = batch["y"].split((batch.rows + 1) / 2);
+  const Tensor known = F::normalize(model.features(x.front()));
+  const Tensor nearest = argmax(linear(model.features(distort(x.back())), known), 1);
+  return mean(eq(index_rows(y.front(), nearest), y.back()).to(DType::f32)).item();
 }
 
 int main(int argc, char** argv) try {
@@ -79,7 +81,7 @@ int main(int argc, char** argv) try {
   if (group.rank() != 0) return 0;
 
   const nn::Batch some = nn::DataLoader(images, {.batch_size = 2000}).next().to(group.device());
-  std::cout << "nearest-neighbour accuracy " << neighbour_accuracy(model, some) << std::endl;
+  std::cout << "accuracy on distorted images " << neighbour_accuracy(model, some) << std::endl;
   save_safetensors(out / "model.safetensors", model.state_dict());
   return 0;
 } catch (const std::exception& error) {

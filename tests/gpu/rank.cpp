@@ -73,7 +73,9 @@ void train(Scene& scene) {
                         scene.group,
                         [&](const nn::Batch& batch) {
                           ++passes;
-                          Tensor logits = model(batch["x"]);
+                          Tensor x = batch["x"];
+                          if (has("noise")) x = x + randn_like(x) * shared_rand({}, x.device());
+                          Tensor logits = model(x);
                           if (has("teacher")) logits = logits - teacher(batch["x"].slice(1, 0, 8));
                           return dist::Loss{cross_entropy(logits, batch["y"]), double(batch.rows)};
                         },

@@ -92,6 +92,11 @@ TEST_P(GpuTraining, OneRankReplaysWhatItWouldHaveRunEagerly) {
   EXPECT_TRUE(contains(replayed[0].out(), {"passes 5\n"}));
 }
 
+TEST_P(GpuTraining, OneRankDrawsNewNoiseInEachReplay) {
+  EXPECT_TRUE(same_weights(start(1, "auto", "train", {"noise", "graph"}).weights(),
+                           start(1, "auto", "train", {"noise"}).weights(), 0));
+}
+
 TEST_P(GpuTraining, OneRankRecordsAgainAfterTheModelOrOptimizerChanges) {
   for (const char* change : {"freeze", "end_dropout", "add_group"}) {
     EXPECT_TRUE(same_weights(start(1, "auto", "train", {change, "graph"}).weights(),

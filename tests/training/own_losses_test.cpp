@@ -37,6 +37,11 @@ TEST(Noise, HasTheSameBytesAtAnyWorldSizeAndAcrossAResume) {
     if (group.world_size() == 3) session.trainer.save();
     session.trainer.train(8);
     EXPECT_TRUE(same_as_in_first_job(group, "weights", serialize_safetensors(model.state_dict())));
+    nn::DataLoader held_out(as_dataset(net_rows(20)), {.batch_size = 12});
+    const dist::Totals totals = session.trainer.evaluate(held_out, [&](const nn::Batch& batch) {
+      return dist::Totals{{"loss", loss(batch).mean.item()}};
+    });
+    EXPECT_TRUE(same_as_in_first_job(group, "evaluation", std::to_string(totals.at("loss"))));
     EXPECT_EQ(notices.take(), "");
   });
 }
