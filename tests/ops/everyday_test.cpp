@@ -1,4 +1,5 @@
 // What the op table cannot show of the layers, initializers and draws that are composed from ops.
+#include <array>
 #include <cmath>
 
 #include "lockstep/nn/init.h"
@@ -75,6 +76,21 @@ TEST(Layers, DropBetweenRecurrentOnesByRowEvenWithTimeFirst) {
   EXPECT_EQ(notices.take(), "");
   lstm.eval();
   EXPECT_FALSE(close(outputs(0, 6), whole));
+}
+
+TEST(Layers, StayNearF32WithBf16Activations) {
+  nn::LSTM lstm(16, 16, {.num_layers = 2});
+  nn::GRU gru(16, 16);
+  nn::RMSNorm norm(16);
+  for (nn::Module* layer : std::array<nn::Module*, 3>{&lstm, &gru, &norm}) layer->to(test_device());
+  const Tensor values = on_device(randn({4, 8, 16}));
+  const auto gradient_in = [&](DType precision) {
+    const Autocast autocast(precision, precision);
+    const Tensor x = values.clone().requires_grad_();
+    sum(nn::functional::elu(norm(lstm(x).output + gru(x).output))).backward();
+    return x.grad();
+  };
+  EXPECT_TRUE(close(gradient_in(DType::bf16), gradient_in(DType::f32), 0.03));
 }
 
 TEST(Initializers, HavePyTorchsDistributions) {
