@@ -2,6 +2,7 @@
 
 // All of Lockstep's public interface.
 #include "lockstep/autograd/autograd.h"
+#include "lockstep/autograd/fast_kernels.h"
 #include "lockstep/autograd/graphviz.h"
 #include "lockstep/autograd/ops.h"
 #include "lockstep/dist/ddp.h"
