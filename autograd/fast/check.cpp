@@ -37,13 +37,13 @@ struct Case {
 
 // The weight's second gradient is added to its first.
 Tensor with_shared_weight(const CaseInputs& x) {
-  return cat({linear(x[0].to(DType::bf16), x[1]), linear(x[0] * 2, x[1])});
+  return cat({lockstep::linear(x[0].to(DType::bf16), x[1]), lockstep::linear(x[0] * 2, x[1])});
 }
 
 Tensor with_each_activation(const CaseInputs& x) {
   std::vector<Tensor> outputs;
   for (const Activation each : {Activation::none, Activation::relu, Activation::gelu_tanh})
-    outputs.push_back(linear(x[0], x[1], x[2], each));
+    outputs.push_back(lockstep::linear(x[0], x[1], x[2], each));
   return cat(outputs);
 }
 
@@ -54,13 +54,15 @@ Tensor add_and_normalize(const CaseInputs& x) {
 
 Tensor losses_of(const CaseInputs& x) {
   const Tensor labels = (arange(x[0].size(0)) * 5).to(Device::cuda);
-  return cross_entropy(x[0].to(DType::bf16), labels, {.reduction = Reduction::none});
+  return lockstep::cross_entropy(x[0].to(DType::bf16), labels, {.reduction = Reduction::none});
 }
 
 // A case launches no fast kernel but its own, and the product.
 std::vector<Case> all_cases() {
   using enum DType;
-  const auto layer = [](const CaseInputs& x) { return linear(x[0], x[1], x[2].detach()); };
+  const auto layer = [](const CaseInputs& x) {
+    return lockstep::linear(x[0], x[1], x[2].detach());
+  };
   return {
       {Kernel::product, f32, {{37, 72}, {43, 72}, {43}}, layer},
       {Kernel::product, bf16, {{37, 72}, {43, 72}, {43}}, layer},
@@ -87,11 +89,11 @@ std::vector<Case> all_cases() {
       {Kernel::conv,
        f32,
        {{2, 8, 9, 9}, {8, 8, 3, 3}, {8}},
-       [](const CaseInputs& x) { return conv2d(x[0], x[1], x[2], {.padding = 1}); }},
+       [](const CaseInputs& x) { return lockstep::conv2d(x[0], x[1], x[2], {.padding = 1}); }},
       {Kernel::conv,
        bf16,
        {{2, 8, 9, 9}, {8, 8, 3, 3}},
-       [](const CaseInputs& x) { return conv2d(x[0], x[1], {}, {.stride = 2}); }},
+       [](const CaseInputs& x) { return lockstep::conv2d(x[0], x[1], {}, {.stride = 2}); }},
   };
 }
 

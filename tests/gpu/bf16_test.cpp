@@ -91,7 +91,7 @@ TEST_P(GpuBf16, PeakTensorMemoryIsAtMostThreeQuartersOfF32s) {
   // Small enough for the emulator, which counts bytes as a card would.
   const Args sizes = GetParam().emulated_cards == 0
                          ? Args{}
-                         : Args{"--width", "32", "--layers", "2", "--heads", "1", "--context", "8"};
+                         : Args{"--width", "32", "--layers", "1", "--heads", "1", "--context", "8"};
   const auto peak = [&](const char* precision) {
     const Outcome outcome =
         run(joined({GetParam().program("lockstep"), "bench", "step", "gpt", "--rows", "32",

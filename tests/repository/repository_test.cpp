@@ -153,7 +153,7 @@ TEST(Folders, OfAppsIncludeOnlyEarlierOnes) {
 // Standard C++ headers have no ending, and the libraries that we use are few.
 bool is_system_header(const std::string& name) {
   for (const char* start : {"lockstep/", "apps/", "fmt/", "nlohmann/", "CLI/", "Eigen/",
-                            "unsupported/Eigen/", "cuda", "cublas", "cudnn"}) {
+                            "unsupported/Eigen/", "cuda", "cublas", "cudnn", "instruction_twins"}) {
     if (name.starts_with(start)) return false;
   }
   const std::set<std::string> others = {"math.h",  "mma.h",      "mpi.h", "nccl.h",
@@ -228,7 +228,7 @@ TEST(Docs, LinkToFilesAndHeadingsThatExist) {
 // The tour is the table whose rows are numbered. Its third column is the reading.
 TEST(Docs, TheTourTakesElevenStepsAndAtMostTwoThousandLines) {
   std::vector<std::string> readings;
-  for (const std::string& line : read_page("docs/architecture.md").prose) {
+  for (const std::string& line : read_page(kRoot / "docs/architecture.md").prose) {
     if (!line.starts_with("| " + std::to_string(readings.size() + 1) + " | ")) continue;
     const size_t start = line.find('|', line.find('|', 1) + 1) + 1;
     readings.push_back(line.substr(start, line.find('|', start) - start));
