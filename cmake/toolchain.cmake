@@ -20,15 +20,15 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
-# Appends `flag` to the list `options` if the compiler takes it without a warning.
+# Appends `flag` to the named list if the compiler takes it without a warning.
 include(CheckCXXCompilerFlag)
-function(lockstep_add_if_supported options flag)
+function(lockstep_add_if_supported list_name flag)
   string(MAKE_C_IDENTIFIER LOCKSTEP_SUPPORTS${flag} supported)
   set(CMAKE_REQUIRED_FLAGS -Werror)
   set(CMAKE_REQUIRED_QUIET ON)
   check_cxx_compiler_flag(${flag} ${supported})
   if(${supported})
-    set(${options} ${${options}} ${flag} PARENT_SCOPE)
+    set(${list_name} ${${list_name}} ${flag} PARENT_SCOPE)
   endif()
 endfunction()
 
