@@ -15,13 +15,18 @@ target_compile_definitions(test_support PUBLIC
   LOCKSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LOCKSTEP_BINARY_DIR="${PROJECT_BINARY_DIR}")
 target_link_libraries(test_support PUBLIC lockstep_internal GTest::gtest)
 
-# A test program from the files that match the patterns. Each case is one CTest test.
+# A test program from the files that match the patterns. Each case is one CTest test. Those that
+# match the suite's `slow_cases` train for long, and carry the label `slow`, which `./dev asan` skips.
 function(lockstep_test name)
   add_executable(${name})
   lockstep_sources(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support lockstep GTest::gtest_main)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-                       PROPERTIES TIMEOUT ${test_timeout} LABELS ${name})
+  set(discovery ${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+  if(slow_cases)
+    gtest_discover_tests(${discovery} TEST_FILTER ${slow_cases} PROPERTIES TIMEOUT 900 LABELS slow)
+    list(APPEND discovery TEST_FILTER -${slow_cases})
+  endif()
+  gtest_discover_tests(${discovery} PROPERTIES TIMEOUT ${test_timeout} LABELS ${name})
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
