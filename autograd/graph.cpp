@@ -27,9 +27,10 @@ bool is_writable(const Tensor& tensor) {
   return tensor.is_contiguous() && raw::is_sole_owner(tensor);
 }
 
+[[gnu::noinline]] void make_f32(Tensor& gradient) { gradient = raw::to(gradient, DType::f32); }
+
 Tensor& widen(Tensor& gradient) {
-  if (gradient.defined() && gradient.dtype() != DType::f32)
-    gradient = raw::to(gradient, DType::f32);
+  if (gradient.defined() && gradient.dtype() != DType::f32) make_f32(gradient);
   return gradient;
 }
 

@@ -122,10 +122,10 @@ void FusedOptimizer::refresh_segments() {
                           moment(state, 1),
                           parameter.numel(),
                           static_cast<int64_t>(group),
-                          fast::rounded_data(parameter)};
+                          node.rounded ? fast::rounded_data(parameter) : nullptr};
     changed |= std::exchange(segments[i], segment) != segment;
     state_->longest = std::max(state_->longest, segment.count);
-    if (moves) fast::mark_written_with_copy(parameter);
+    if (moves) (node.rounded ? fast::mark_written_with_copy : raw::mark_written)(parameter);
   }
   if (changed) upload_table(segments, steps_.device(), state_->segment_table);
 }

@@ -83,7 +83,9 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) 
   require_pair("mse_loss", input, target);
   if (reduction == Reduction::none || input.numel() == 0)
     return reduced(pow(input - target, 2), reduction);
-  const Tensor error = raw::binary<op::Sub>(widened(input), widened(target));
+  if (input.dtype() == DType::bf16 || target.dtype() == DType::bf16)
+    return mse_loss(widened(input), widened(target), reduction);
+  const Tensor error = raw::binary<op::Sub>(input, target);
   Tensor loss = empty({}, DType::f32, error.device());
   kernels::run(loss.device(), &Table::sum_squares, error.numel(), floats(error), {floats(loss)});
   const Tensor count =

@@ -45,6 +45,7 @@ void TrainingStep::prepare(int64_t number, bool vote_to_stop) {
 void TrainingStep::run(std::span<const nn::Batch> share) {
   sum_->sum(share, forward_);
   work_out_scale();
+  if (optimizer_.is_capturable()) return optimizer_.step(scale_);  // Ours draw no noise.
   const nn::detail::StepScope random(nn::detail::Place::update, options_.seed, number_,
                                      dropout_key_);
   optimizer_.step(scale_);

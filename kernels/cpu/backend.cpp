@@ -79,6 +79,14 @@ class CpuRuntime final : public Runtime {
   void synchronize() override { raise_fault(cpu_fault); }
 };
 
+// Out of line, so that the lookup, which every kernel and allocation makes, saves no registers.
+[[gnu::cold, gnu::noinline]] const Backend* start_on_this_thread() {
+  static Runtime& runtime = *new CpuRuntime;
+  // Per thread, so that each sees only its own faults.
+  thread_local const Backend backend{cpu_kernels().table, runtime, {.fault = &cpu_fault}};
+  return &backend;
+}
+
 }  // namespace
 
 const char* cpu_variant() { return cpu_kernels().variant_name; }
@@ -88,10 +96,9 @@ void kernels::use_cpu_variant(std::string_view name) {
 }
 
 const kernels::Backend& kernels::cpu_backend() {
-  static Runtime& runtime = *new CpuRuntime;
-  // Per thread, so that each sees only its own faults.
-  thread_local const Backend backend{cpu_kernels().table, runtime, {.fault = &cpu_fault}};
-  return backend;
+  thread_local const Backend* backend = nullptr;
+  if (backend == nullptr) backend = start_on_this_thread();
+  return *backend;
 }
 
 }  // namespace lockstep

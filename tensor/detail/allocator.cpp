@@ -176,8 +176,12 @@ class Cache {
 };
 
 // Never destroyed: static tensors may outlive any other object.
+[[gnu::cold, gnu::noinline]] Cache* make_caches() {
+  return new Cache[2]{Cache(Device::cpu), Cache(Device::cuda)};
+}
+
 Cache& cache_of(Device device) {
-  static Cache* const caches = new Cache[2]{Cache(Device::cpu), Cache(Device::cuda)};
+  static Cache* const caches = make_caches();
   return caches[static_cast<int>(device)];
 }
 
