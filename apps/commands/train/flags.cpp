@@ -1,0 +1,72 @@
+#include "apps/commands/train/flags.h"
+
+#include <cstdlib>
+
+#include "apps/cli/refuse.h"
+#include "apps/commands/table_flags.h"
+#include "apps/commands/train/run_folder.h"
+#include "lockstep/dist/launch.h"
+
+namespace lockstep::apps {
+namespace {
+
+// torchrun sets the same variable as `lockstep run`.
+bool launcher_may_restart() {
+  const char* restarts = std::getenv("TORCHELASTIC_MAX_RESTARTS");
+  return restarts != nullptr && std::strtol(restarts, nullptr, 10) > 0;
+}
+
+}  // namespace
+
+void add_train_flags(cli::Command& command, TrainFlags& flags) {
+  command
+      .flag("--data", flags.task.data,
+            "An IDX folder, safetensors, npy, a table, text, or 'synthetic'")
+      .value_name("PATH")
+      .required();
+  command.flag("--out", flags.out, "Where the weights, metrics and checkpoint go")
+      .value_name("DIR")
+      .required();
+  command.flag("--test-data", flags.task.test_data, "Held-out data").value_name("PATH");
+  command.flag("--target", flags.task.target, "The column of a table to predict")
+      .value_name("NAME");
+  table::add_flags(command, flags.task.table);
+  command.flag("--init", flags.task.init,
+               "Starting weights: a safetensors file, a checkpoint or a folder");
+  command.flag("--batch", flags.batch, "Rows per step, over all ranks")
+      .at_least(1)
+      .at_most(1 << 24);
+  command.flag("--epochs", flags.epochs, "The length of the whole run; default 1").at_least(1);
+  command.flag("--steps", flags.steps, "The same in steps; with --epochs, the shorter wins")
+      .at_least(1);
+  command.flag("--eval-every", flags.eval_every, "Steps between evaluations").at_least(1);
+  command.flag("--no-shuffle", flags.no_shuffle, "Take the rows in the order of the file");
+  add_step_flags(command, flags);
+  command.flag("--schedule", flags.schedule, "Of the learning rate").one_of({"constant", "cosine"});
+  command.flag("--warmup", flags.warmup, "Steps over which the rate rises").at_least(0);
+  command
+      .flag("--checkpoint-every", flags.checkpoint_every,
+            "Steps between checkpoints; 0: at the end only")
+      .at_least(0);
+  command.flag("--resume", flags.resume, "Continue from DIR's checkpoint, or start if it has none");
+  command.flag("--overwrite", flags.overwrite, "Replace the run that DIR holds");
+  command.flag("--json", flags.json, "Print the result as one JSON object");
+  command.runs_on_ranks();
+
+  command.check([&flags] {
+    if (flags.out.empty()) refuse("--out must name a folder");
+    if (flags.resume && flags.overwrite)
+      refuse("--resume keeps the run in DIR and --overwrite replaces it: choose one");
+    if (flags.overwrite && flags.checkpoint_every > 0 && launcher_may_restart()) {
+      refuse(
+          "with --max-restarts, --overwrite would delete the checkpoint at each restart. Remove "
+          "the "
+          "old run yourself, and give --resume");
+    }
+    // Under a launcher it is for rank 0 to look: the others may not even see the folder.
+    if (!flags.resume && !flags.overwrite && !dist::under_launcher())
+      RunFolder::require_unused(flags.out);
+  });
+}
+
+}  // namespace lockstep::apps
