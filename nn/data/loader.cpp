@@ -1,5 +1,8 @@
 #include "lockstep/nn/data/loader.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "lockstep/autograd/autograd.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "lockstep/nn/data/detail/permutation.h"
@@ -19,6 +22,18 @@ void require_valid_shard(const Shard& shard) {
                    "DataLoader: there is no shard {} of {}", shard.index, shard.count);
   LOCKSTEP_REQUIRE(shard.micro_batch >= (shard.aligned ? 1 : 0),
                    "DataLoader: micro_batch is {}, but must be positive", shard.micro_batch);
+  LOCKSTEP_REQUIRE(shard.granule > 0 && shard.micro_batch % shard.granule == 0,
+                   "DataLoader: granule is {}, but must be positive and divide micro_batch, {}",
+                   shard.granule, shard.micro_batch);
+  if (shard.weights.empty()) return;
+  LOCKSTEP_REQUIRE(std::ssize(shard.weights) == shard.count,
+                   "DataLoader: there are {} weights for {} shards", shard.weights.size(),
+                   shard.count);
+  const auto [least, most] = std::minmax_element(shard.weights.begin(), shard.weights.end());
+  LOCKSTEP_REQUIRE(
+      *least >= 0 && *most > 0 && *most <= Shard::kMostWeight,
+      "DataLoader: the weights range from {} to {}, but must be 0 to {}, and not all 0", *least,
+      *most, Shard::kMostWeight);
 }
 
 void require_on_host(const NamedTensors& tensors) {
@@ -31,13 +46,35 @@ void require_on_host(const NamedTensors& tensors) {
 
 int64_t count_pieces(int64_t rows, int64_t piece) { return rows / piece + (rows % piece != 0); }
 
+// Each shard gets the whole units of its part. Those left over go, one by one, to the shard that
+// would finish first with one more, if its weight were its speed.
+std::vector<int64_t> deal_units(int64_t units, const std::vector<int64_t>& weights) {
+  const int64_t total = std::accumulate(weights.begin(), weights.end(), int64_t{0});
+  const int64_t rounds = units / total, rest = units % total;  // Apart, so that nothing overflows.
+  std::vector<int64_t> dealt;
+  for (int64_t weight : weights) dealt.push_back(rest * weight / total);
+  for (int64_t n = std::accumulate(dealt.begin(), dealt.end(), int64_t{0}); n < rest; ++n) {
+    size_t best = 0;
+    for (size_t i = 1; i < weights.size(); ++i) {
+      if ((dealt[i] + 1) * weights[best] < (dealt[best] + 1) * weights[i]) best = i;
+    }
+    ++dealt[best];
+  }
+  for (size_t i = 0; i < weights.size(); ++i) dealt[i] += rounds * weights[i];
+  return dealt;
+}
+
 }  // namespace
 
 Shard::Range Shard::share_of(int64_t global_rows) const {
   require_valid_shard(*this);
-  const int64_t unit = aligned ? micro_batch : 1, units = count_pieces(global_rows, unit);
+  const int64_t unit = aligned ? micro_batch : granule, units = count_pieces(global_rows, unit);
+  const std::vector<int64_t> dealt = weights.empty() ? weights : deal_units(units, weights);
   const auto start_of = [&](int64_t shard) {
-    return std::min(global_rows, (units / count * shard + std::min(shard, units % count)) * unit);
+    const int64_t before = dealt.empty()
+                               ? units / count * shard + std::min(shard, units % count)
+                               : std::accumulate(dealt.begin(), dealt.begin() + shard, int64_t{0});
+    return std::min(global_rows, before * unit);
   };
   return {start_of(index), start_of(index + 1) - start_of(index)};
 }

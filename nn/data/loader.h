@@ -1,6 +1,7 @@
 #pragma once
 
 #include <iterator>
+#include <vector>
 
 #include "lockstep/nn/data/dataset.h"
 
@@ -27,7 +28,12 @@ struct Shard {
   int64_t micro_batch = 0;
   // Deals out whole micro-batches instead of rows, so that they are the same for any `count`.
   bool aligned = false;
+  // The shares' sizes in proportion, one for each, from 0 to kMostWeight. Empty for equal shares.
+  std::vector<int64_t> weights = {};
+  // Shares and micro-batches start at multiples of so many rows. It must divide `micro_batch`.
+  int64_t granule = 1;
 
+  static constexpr int64_t kMostWeight = 1'000'000;
   struct Range {
     int64_t first = 0, rows = 0;
   };

@@ -100,6 +100,36 @@ TEST(Loader, SharesAreTheGlobalBatchWithTheSameRandomNumbers) {
   }
 }
 
+std::vector<int64_t> rows_of_shares(nn::Shard shard, int64_t global_rows) {
+  std::vector<int64_t> rows;
+  for (shard.index = 0; shard.index < shard.count; ++shard.index)
+    rows.push_back(shard.share_of(global_rows).rows);
+  return rows;
+}
+
+TEST(Loader, WeightsAndTheGranuleDecideTheCut) {
+  using Rows = std::vector<int64_t>;
+  EXPECT_EQ(rows_of_shares({.count = 2, .weights = {3, 1}}, 64), (Rows{48, 16}));
+  EXPECT_EQ(rows_of_shares({.count = 3, .weights = {0, 1, 2}}, 10), (Rows{0, 3, 7}));
+  EXPECT_EQ(rows_of_shares({0, 2, 8, true, {100, 290}}, 61), (Rows{16, 45}));
+  EXPECT_EQ(rows_of_shares({.count = 3, .granule = 4}, 18), (Rows{8, 8, 2}));
+  for (int64_t rows = 0; rows < 40; ++rows) {
+    EXPECT_EQ(rows_of_shares({.count = 3, .weights = {7, 7, 7}}, rows),
+              rows_of_shares({.count = 3}, rows));
+  }
+  nn::DataLoader alone(with_noise(23), {.batch_size = 10});
+  for (int64_t position = 0; position < 3; ++position)
+    expect_shares_make_up(alone.next(), position, {0, 3, 4, position == 1, {5, 0, 2}, 2});
+
+  const auto refused = [](const nn::Shard& shard, const char* words) {
+    return throws([&] { shard.share_of(8); }, {words});
+  };
+  EXPECT_TRUE(refused({.count = 2, .weights = {1}}, "1 weights for 2 shards"));
+  EXPECT_TRUE(refused({.count = 2, .weights = {0, 0}}, "not all 0"));
+  EXPECT_TRUE(refused({.count = 2, .weights = {-1, 2}}, "from -1 to 2"));
+  EXPECT_TRUE(refused({.micro_batch = 6, .granule = 4}, "divide micro_batch"));
+}
+
 TEST(Loader, EachSampleGetsNewRandomNumbersEachEpoch) {
   nn::DataLoader loader(with_noise(2), {.batch_size = 2, .shuffle = false});
   const Tensor first = loader.next()["noise"];
