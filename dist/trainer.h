@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -67,7 +68,8 @@ struct TrainerOptions {
   // Whatever else defines the run, such as the schedule's length. Ranks must agree on it, and a
   // checkpoint is refused if it was made with other values.
   std::map<std::string, std::string> definition = {};
-  // While the Trainer lives, SIGINT, SIGTERM and SIGUSR1 do what request_stop does.
+  // While the Trainer lives, SIGINT, SIGTERM and SIGUSR1 do what request_stop does. So do SIGHUP,
+  // SIGPIPE, SIGUSR2 and SIGXCPU, unless the program ignores or handles them.
   bool stop_on_signals = false;
 
   // These run on every rank, and the first may call collectives.
@@ -85,6 +87,8 @@ struct TrainerOptions {
   NamedTensors extra_parameters = {};
   // Or bf16, with that precision: see Autocast. A run may be resumed with either.
   DType activations = DType::f32;
+  // Ranks must agree on these as on the definition, but a resumed run may have other values.
+  std::map<std::string, std::string> agreed = {};
 };
 
 // Runs the training loop, so that the number of ranks changes only its speed:
@@ -95,8 +99,8 @@ struct TrainerOptions {
 //   trainer.train(5 * loader.batches_per_epoch());
 //
 // It wraps the model as DistributedDataParallel does, and shards the loader. All that it is given
-// must outlive it. The constructor and every function that is not const, other than request_stop,
-// are collective.
+// must outlive it. The constructor and every function that is not const, other than request_stop
+// and move_checkpoint, are collective.
 class Trainer {
  public:
   Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& loader,
@@ -116,8 +120,12 @@ class Trainer {
 
   // Adds up `measure` over the first epoch of `loader`, in eval mode and with no graph. Each row
   // counts once, and all ranks get the sums. In exact mode their bits are the same at any world
-  // size.
+  // size. Throws InputError if the ranks' loaders differ.
   Totals evaluate(nn::DataLoader& loader, const Measure& measure);
+  // The same, but it does not put the run at risk. After a stop it saves and returns nothing. If
+  // the loader or `measure` throws on some rank, it saves and then throws on all. So the model must
+  // hold the weights that it trains, and `measure` may call collectives only with couples_rows.
+  std::optional<Totals> evaluate_or_save(nn::DataLoader& loader, const Measure& measure);
 
   // Continues from the checkpoint, or returns false if there is none. Throws InputError, and
   // changes nothing, if it is damaged or belongs to another run.
@@ -127,6 +135,8 @@ class Trainer {
   int64_t saved_steps();
   // Writes the checkpoint now. A stop and `checkpoint_every` do so by themselves.
   void save();
+  // Has later saves go to another file. before_save may call it.
+  void move_checkpoint(std::filesystem::path path);
   // Shares what was added to the model since. A step, a save and a resume do so by themselves.
   void refresh();
   // Throws, naming the rank, unless all ranks have the same parameters and place in the data.

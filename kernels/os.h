@@ -38,6 +38,10 @@ class File {
   // Nothing unless it is a plain file.
   std::optional<size_t> size() const;
   bool belongs_to_this_user() const;
+  // Whether the path leads to this very file, and not to one that has taken its name.
+  bool is_at(const std::filesystem::path& path) const;
+  // Where it is now. Nothing if it was removed, or if the system cannot tell.
+  std::optional<std::filesystem::path> whereabouts() const;
 
   // The number of bytes, which is 0 at the end.
   std::optional<size_t> read(std::span<char> into) const;

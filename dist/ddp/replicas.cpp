@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "lockstep/dist/os/exit_report.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/wire/gather.h"
 #include "lockstep/tensor/detail/raw.h"
@@ -147,6 +148,7 @@ void on_rank_zero(const ProcessGroup& group, const std::function<void()>& work) 
     result = {true, dynamic_cast<const InputError*>(&error) != nullptr, error.what()};
   }
   result = gather_values(group, result).front();
+  if (result.failed && group.rank() != 0) note_peer_failure();
   if (result.is_bad_input) throw InputError(result.error);
   if (result.failed) throw Error("rank 0: " + result.error);
 }

@@ -77,7 +77,8 @@ Verdict judge(const History& history) {
   if (culprit == nullptr) {
     const int stop = find_stop_signal(history);
     if (stop != 0) verdict.code = 128 + stop;
-    if (stop != 0 && !is_closed_pipe(stop)) {
+    const bool reader_left = is_closed_pipe(history.relays_output ? history.stop_signal : stop);
+    if (stop != 0 && !reader_left) {
       verdict.report += fmt::format("lockstep: the job was stopped by {}\n", signal_name(stop));
     }
     return verdict;

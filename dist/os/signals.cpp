@@ -109,7 +109,7 @@ SignalQueue::SignalQueue() {
   LOCKSTEP_REQUIRE(signal_pipe_writer.exchange(signal_pipe().writer.number()) < 0,
                    "this process already supervises a job. Wait for it to end.");
   for (const int number :
-       {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGPIPE}) {
+       {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGPIPE, SIGXCPU}) {
     struct sigaction old{};
     sigaction(number, nullptr, &old);
     if (number == SIGHUP && old.sa_handler == SIG_IGN) continue;  // Under nohup.
@@ -149,6 +149,13 @@ StopSignals::StopSignals() {
   for (const int number : {SIGINT, SIGTERM, SIGUSR1}) {
     replace_handler(outside_stop, number, note_stop_signal, SA_RESTART);
   }
+  // Only where they would be fatal: nohup ignores one, and a program may have a use for another.
+  for (const int number : {SIGHUP, SIGPIPE, SIGUSR2, SIGXCPU}) {
+    struct sigaction old{};
+    sigaction(number, nullptr, &old);
+    if (old.sa_handler == SIG_DFL)
+      replace_handler(outside_stop, number, note_stop_signal, SA_RESTART);
+  }
 }
 
 StopSignals::~StopSignals() {
@@ -163,7 +170,7 @@ bool is_crash(int signal) {
   return std::set{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV}.contains(signal);
 }
 bool is_stop_request(int signal) {
-  return std::set{SIGINT, SIGTERM, SIGHUP, SIGUSR1}.contains(signal);
+  return std::set{SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGUSR1, SIGUSR2, SIGXCPU}.contains(signal);
 }
 bool is_closed_pipe(int signal) { return signal == SIGPIPE; }
 

@@ -25,7 +25,7 @@ class SignalQueue {
   int next(const Children& children);
 };
 
-// For a rank. While one lives, SIGINT, SIGTERM and SIGUSR1 are noted instead of ending the process.
+// For a rank. While one lives, a stop request is noted instead of ending the process.
 // Another SIGINT, a second or more after the first signal, ends it all the same.
 class StopSignals {
  public:

@@ -88,7 +88,8 @@ struct Trainer::State {
   const TrainerOptions options;
   const Metadata definition;
   detail::Replicated shared{model, options.extra_parameters, group};
-  detail::Checkpoint checkpoint{options.checkpoint, shared, optimizer, definition};
+  std::filesystem::path checkpoint_path = options.checkpoint;
+  detail::Checkpoint checkpoint{checkpoint_path, shared, optimizer, definition};
   std::optional<detail::StopSignals> signals = {};
   std::optional<detail::TrainingStep> step = {};
   std::optional<detail::StepGraph> graph = {};
@@ -102,6 +103,7 @@ struct Trainer::State {
   int stop_signal = 0;
 
   int own_signal() const { return signals ? detail::StopSignals::received() : 0; }
+  bool wants_to_stop() const { return stop_requested || own_signal() != 0; }
   void refresh();
   // Catches up with layers and groups that the program has added.
   void follow_program();
@@ -113,6 +115,8 @@ struct Trainer::State {
   void collect();
   void receive(const detail::Outcome& outcome);
   void save();
+  void save_if_unsaved();
+  detail::Evaluation evaluate(nn::DataLoader& held_out, const Measure& measure, bool may_end_early);
   // If the ranks have agreed to stop: saves, and returns true.
   bool stop_if_agreed();
 };
@@ -142,7 +146,7 @@ void Trainer::State::take_step(std::span<const nn::Batch> share, int64_t batches
     options.before_step(share);
   }
   follow_program();
-  step->prepare(position.step, stop_requested || own_signal() != 0);
+  step->prepare(position.step, wants_to_stop());
   if (group.device() == Device::cpu) {
     step->run(share);
   } else if (graph) {
@@ -212,13 +216,27 @@ void Trainer::State::save() {
   saved_step = position.step;
 }
 
+void Trainer::State::save_if_unsaved() {
+  if (!options.checkpoint.empty() && saved_step != position.step) save();
+}
+
+detail::Evaluation Trainer::State::evaluate(nn::DataLoader& held_out, const Measure& measure,
+                                            bool may_end_early) {
+  LOCKSTEP_REQUIRE(&held_out != &loader,
+                   "Trainer: evaluate would move the training loader. Give it one of its own.");
+  follow_program();
+  std::function<bool()> vote;
+  if (may_end_early) vote = [this] { return wants_to_stop(); };
+  return detail::evaluate(model, held_out, group, measure, options, vote);
+}
+
 bool Trainer::State::stop_if_agreed() {
   if (!stop_agreed) return false;
   collect();
   const Tensor signal = tensor<int64_t>({own_signal()});
   group.all_reduce(signal, ReduceOp::max);
   stop_signal = signal.item<int>();
-  if (!options.checkpoint.empty() && saved_step != position.step) save();
+  save_if_unsaved();
   stop_agreed = stop_requested = false;
   if (signals) detail::StopSignals::clear();
   return true;
@@ -232,6 +250,7 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
 
   // These may change when a run is resumed, but they decide which collectives a rank calls.
   Metadata agreed = definition;
+  agreed.insert(options.agreed.begin(), options.agreed.end());
   agreed["checkpoint"] =
       options.checkpoint.empty() ? "none" : fmt::format("every {} steps", options.checkpoint_every);
   agreed["replica check"] = fmt::format("every {} steps", options.check_every);
@@ -281,10 +300,22 @@ bool Trainer::train_on(std::span<const nn::Batch> share) {
 int64_t Trainer::steps() const { return state_->position.step; }
 
 Totals Trainer::evaluate(nn::DataLoader& loader, const Measure& measure) {
-  LOCKSTEP_REQUIRE(&loader != &state_->loader,
-                   "Trainer: evaluate would move the training loader. Give it one of its own.");
-  state_->follow_program();
-  return detail::evaluate(state_->model, loader, state_->group, measure, state_->options);
+  return state_->evaluate(loader, measure, /*may_end_early=*/false).totals;
+}
+
+std::optional<Totals> Trainer::evaluate_or_save(nn::DataLoader& loader, const Measure& measure) {
+  State& state = *state_;
+  detail::Evaluation evaluation = state.evaluate(loader, measure, /*may_end_early=*/true);
+  if (evaluation.error) {
+    state.save_if_unsaved();
+    if (state.group.rank() == 0 && !state.options.checkpoint.empty())
+      log_notice(fmt::format("the evaluation failed, but step {} is saved", state.position.step));
+    std::rethrow_exception(evaluation.error);
+  }
+  if (!evaluation.was_stopped) return std::move(evaluation.totals);
+  state.stop_agreed = true;
+  state.stop_if_agreed();
+  return std::nullopt;
 }
 
 bool Trainer::resume() {
@@ -310,6 +341,12 @@ void Trainer::save() {
   LOCKSTEP_REQUIRE(!state_->options.checkpoint.empty(),
                    "Trainer: save needs the checkpoint's path in the options");
   state_->save();
+}
+
+void Trainer::move_checkpoint(std::filesystem::path path) {
+  LOCKSTEP_REQUIRE(!state_->options.checkpoint.empty() && !path.empty(),
+                   "Trainer: move_checkpoint needs a path, and one in the options to replace");
+  state_->checkpoint_path = std::move(path);
 }
 
 void Trainer::refresh() { state_->refresh(); }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <climits>
 #include <cstdlib>
 
 #include "lockstep/kernels/os.h"
@@ -58,6 +59,23 @@ std::optional<size_t> File::size() const {
 bool File::belongs_to_this_user() const {
   struct stat status{};
   return fstat(handle_, &status) == 0 && status.st_uid == geteuid();
+}
+
+bool File::is_at(const std::filesystem::path& path) const {
+  struct stat open{}, named{};
+  return fstat(handle_, &open) == 0 && stat(path.c_str(), &named) == 0 &&
+         open.st_dev == named.st_dev && open.st_ino == named.st_ino;
+}
+
+std::optional<std::filesystem::path> File::whereabouts() const {
+  std::filesystem::path path;
+#if defined(__linux__) && !defined(LOCKSTEP_PORTABLE)
+  std::error_code unknown;
+  path = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(handle_), unknown);
+#elif defined(F_GETPATH)
+  if (char found[PATH_MAX]; fcntl(handle_, F_GETPATH, found) == 0) path = found;
+#endif
+  return is_at(path) ? std::optional(path) : std::nullopt;
 }
 
 std::optional<size_t> File::read(std::span<char> into) const {

@@ -10,6 +10,7 @@
 
 #include "apps/cli/refuse.h"
 #include "apps/data/table/text.h"
+#include "lockstep/kernels/log.h"
 
 namespace lockstep::apps {
 namespace {
@@ -18,6 +19,7 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr std::string_view kLineStart = "{\"step\": ", kScoreStart = ", \"test_", kLineEnd = "}\n";
 constexpr const char* kWeightFiles[] = {"model.safetensors", "schema.json", "config.json",
                                         "tokenizer.json", "tokenizer_config.json"};
 
@@ -28,6 +30,23 @@ const char* file_of_a_run(const fs::path& folder) {
     if (fs::file_size(folder / name, absent) > 0 && !absent) return name;
   }
   return nullptr;
+}
+
+// As far as it goes: a killed run may have written part of a line.
+bool starts_as_our_metrics(const fs::path& path) {
+  std::string start(200, '\0');
+  std::ifstream file(path);
+  start.resize(file.read(start.data(), std::ssize(start)).gcount());
+  if (start.find('\n') == start.npos) return start.starts_with(kLineStart.substr(0, start.size()));
+  char next = 0;
+  return std::sscanf(start.c_str(), "{\"step\": %*d, \"loss\": %*[^,], \"lr\":%c", &next) == 1;
+}
+
+// Of a line whose score may be there in part.
+size_t length_before_score(const std::string& line) {
+  const size_t comma = line.rfind(',');
+  const size_t end = line.find(':', comma) == line.npos ? comma : line.size();
+  return std::min({end, line.find(kScoreStart), line.find('}')});
 }
 
 // The ranks of a run that was just killed may take a moment to go. A file system that has no locks
@@ -77,15 +96,72 @@ void RunFolder::require_unused(const fs::path& path) {
   }
 }
 
+void RunFolder::require_resumable(const fs::path& path) {
+  std::error_code absent;
+  if (!starts_as_our_metrics(path / kMetricsFile)) {
+    refuse(
+        "{} has a {} that is not from lockstep train, and which a run would replace. Choose "
+        "another --out",
+        path.string(), kMetricsFile);
+  }
+  if (fs::exists(path / kCheckpoint, absent)) return;
+  for (const char* name : kWeightFiles) {
+    if (!fs::exists(path / name, absent)) continue;
+    refuse(
+        "{} has no checkpoint to resume from, but a {}, which a new run would replace. Choose "
+        "another --out, or give --overwrite instead of --resume",
+        path.string(), name);
+  }
+}
+
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(nullptr, std::fclose) {
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) refuse("--out: cannot make the folder {}: {}", path_.string(), error.message());
+  open_metrics();
+}
+
+void RunFolder::open_metrics() {
   metrics_.reset(std::fopen((path_ / kMetricsFile).c_str(), "a"));
   if (!metrics_) refuse("--out: cannot write in {}: {}", path_.string(), std::strerror(errno));
   if (!lock_out_other_runs(on_disk_.emplace(path_ / kMetricsFile, os::File::Mode::append))) {
     refuse("another run is writing to {}. Stop it, or choose another --out", path_.string());
   }
+  written_ = std::ifstream(path_ / kMetricsFile, std::ios::binary);
+}
+
+const fs::path& RunFolder::locate() {
+  if (on_disk_->is_at(path_ / kMetricsFile)) return path_;
+  const fs::path old = path_, metrics = on_disk_->whereabouts().value_or("");
+  // If the metrics alone were moved, they lie among other people's files.
+  std::error_code absent;
+  if (metrics.filename() == kMetricsFile &&
+      fs::exists(metrics.parent_path() / events_->name(), absent)) {
+    path_ = metrics.parent_path();
+  } else {
+    move_to_new_folder();
+  }
+  log_notice(fmt::format("{} was moved, replaced or emptied, so the run is saved in {}",
+                         old.string(), path_.string()));
+  return path_;
+}
+
+void RunFolder::move_to_new_folder() {
+  flush();
+  const fs::path folder = (fs::absolute(path_) / "").lexically_normal().parent_path();
+  std::error_code error;
+  for (int number = 1; number == 1 || !fs::create_directories(path_, error); ++number) {
+    if (error && error != std::errc::file_exists && error != std::errc::not_a_directory) {
+      refuse<Error>("{} was moved or replaced, and {} cannot be made instead: {}", folder.string(),
+                    path_.string(), error.message());
+    }
+    path_ = fmt::format("{}.rescued-{}", folder.string(), number);
+  }
+  written_.clear();
+  const std::string lines(std::istreambuf_iterator<char>(written_.seekg(0)), {});
+  open_metrics();
+  if (!on_disk_->write(lines)) refuse_write();
+  events_.emplace(path_, last_step_ + 1);
 }
 
 void RunFolder::clear(const fs::path& init) const {
@@ -104,16 +180,23 @@ void RunFolder::clear(const fs::path& init) const {
 std::optional<double> RunFolder::continue_after(int64_t step) {
   std::optional<double> last_loss;
   size_t kept = 0;
-  std::ifstream old(path_ / kMetricsFile);
-  for (std::string line; std::getline(old, line) && !old.eof();) {
+  bool is_cut_short = false;
+  for (std::string line; std::getline(written_, line);) {
     long long number = 0;
     double loss = 0;
     const int fields = std::sscanf(line.c_str(), "{\"step\": %lld, \"loss\": %lf", &number, &loss);
     if (fields < 1 || number > step) break;
+    // A line that the checkpoint covers was once whole, so only a kill in add_score can have cut
+    // it.
+    is_cut_short = written_.eof() && number == step && line.find("\"lr\"") != line.npos;
+    if (written_.eof() && !is_cut_short) break;
     last_loss = fields == 2 ? loss : NAN;
-    kept += line.size() + 1;
+    if (is_cut_short) line.resize(length_before_score(line));
+    has_score_ = line.find(kScoreStart) != line.npos;
+    last_step_ = number;
+    kept += line.size() + (is_cut_short ? 0 : 1);
   }
-  if (!on_disk_->resize(kept)) refuse_write();
+  if (!on_disk_->resize(kept) || (is_cut_short && !on_disk_->write(kLineEnd))) refuse_write();
   events_.emplace(path_, step + 1);
   return last_loss;
 }
@@ -129,12 +212,27 @@ void RunFolder::log(const dist::StepReport& report, const std::optional<Score>& 
     events_->add_scalar("grad_norm", report.step, report.grad_norm);
   }
   if (!report.updated) line_ += ", \"dropped\": true";
+  end_line(report.step, score);
+}
+
+void RunFolder::add_score(int64_t step, const Score& score) {
+  if (has_score_ || last_step_ != step) return;
+  flush();
+  if (!on_disk_->resize(on_disk_->size().value_or(0) - kLineEnd.size())) refuse_write();
+  line_.clear();
+  end_line(step, score);
+  sync();
+}
+
+void RunFolder::end_line(int64_t step, const std::optional<Score>& score) {
   if (score) {
     line_ += json_fields(*score);
-    events_->add_scalar("test_loss", report.step, score->loss);
-    if (score->accuracy) events_->add_scalar("test_accuracy", report.step, *score->accuracy);
+    events_->add_scalar("test_loss", step, score->loss);
+    if (score->accuracy) events_->add_scalar("test_accuracy", step, *score->accuracy);
   }
-  line_ += "}\n";
+  line_ += kLineEnd;
+  last_step_ = step;
+  has_score_ = score.has_value();
   if (std::fwrite(line_.data(), 1, line_.size(), metrics_.get()) != line_.size()) refuse_write();
   if (std::chrono::steady_clock::now() - flushed_ > 250ms) flush();
 }

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdio>
 #include <filesystem>
+#include <fstream>
 #include <memory>
 #include <optional>
 #include <string>
@@ -35,6 +36,9 @@ class RunFolder {
   static bool holds_run(const std::filesystem::path& path);
   // Throws InputError if it does.
   static void require_unused(const std::filesystem::path& path);
+  // Throws InputError if it has files that --resume would replace, and no checkpoint that they
+  // belong to.
+  static void require_resumable(const std::filesystem::path& path);
 
   // Creates the folder, and keeps other runs out of it. Nothing in it changes yet.
   explicit RunFolder(std::filesystem::path path);
@@ -47,17 +51,30 @@ class RunFolder {
   std::optional<double> continue_after(int64_t step);
 
   void log(const dist::StepReport& report, const std::optional<Score>& score);
+  // Whether the last line holds an evaluation. If not, add_score gives it one.
+  bool has_score() const { return has_score_; }
+  void add_score(int64_t step, const Score& score);
   void flush();
   // Onto the disk, so that no checkpoint is ever ahead of the metrics.
   void sync();
+  // Where to write now. The folder may have been moved, and another may have its name. If the run's
+  // files were removed, this makes a new folder beside the old name.
+  const std::filesystem::path& locate();
 
  private:
+  void open_metrics();
+  void move_to_new_folder();
+  // Ends `line_`, and writes it.
+  void end_line(int64_t step, const std::optional<Score>& score);
   [[noreturn]] void refuse_write() const;
 
   std::filesystem::path path_;
   std::optional<os::File> on_disk_;  // The metrics again, to lock, cut and sync them.
   std::unique_ptr<FILE, int (*)(FILE*)> metrics_;
+  std::ifstream written_;  // And again, to read them even after they were removed.
   std::optional<TensorBoardWriter> events_;
+  int64_t last_step_ = 0;
+  bool has_score_ = false;
   std::string line_;
   std::chrono::steady_clock::time_point flushed_;
 };

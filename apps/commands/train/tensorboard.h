@@ -14,6 +14,7 @@ class TensorBoardWriter {
   // killed run took after its last checkpoint.
   TensorBoardWriter(const std::filesystem::path& folder, int64_t first_step);
 
+  std::filesystem::path name() const { return path_.filename(); }
   void add_scalar(std::string_view tag, int64_t step, double value);
   // Throws if anything could not be written.
   void flush();

@@ -29,10 +29,10 @@ class TrainingRun {
   void start();
   void introduce() const;
   bool train();
-  void evaluate();
+  bool evaluate();
   void record(const dist::StepReport& report);
   void log_held_step(const std::optional<Score>& score);
-  void print_result() const;
+  void print_result(const std::filesystem::path& folder) const;
   bool evaluates_at(int64_t step) const {
     return test_loader_ && (step % eval_every_ == 0 || step == total_steps_);
   }
@@ -92,8 +92,14 @@ dist::TrainerOptions TrainingRun::trainer_options() {
   options.on_step = [this](const dist::StepReport& report) { record(report); };
   options.before_save = [this] {
     log_held_step({});
-    if (folder_) folder_->sync();
+    if (!folder_) return;
+    trainer_->move_checkpoint(folder_->locate() / RunFolder::kCheckpoint);
+    folder_->sync();
   };
+  const nn::Dataset* held_out = task_->test_set.get();
+  options.agreed["test data"] = held_out ? fmt::format("{} rows with fingerprint {:016x}",
+                                                       held_out->size(), held_out->fingerprint())
+                                         : "none";
 
   const int64_t pieces = options.exact ? (batch_ - 1) / options.micro_batch + 1 : batch_;
   if (group_.rank() == 0 && pieces < group_.world_size()) {
@@ -110,6 +116,7 @@ dist::TrainerOptions TrainingRun::trainer_options() {
 // The folder changes only once everything else is known to be in order.
 void TrainingRun::start() {
   if (group_.rank() == 0) {
+    if (flags_.resume) RunFolder::require_resumable(flags_.out);
     folder_.emplace(flags_.out);
     if (!flags_.resume && !flags_.overwrite) RunFolder::require_unused(flags_.out);
   }
@@ -147,9 +154,14 @@ void TrainingRun::introduce() const {
   }
 }
 
-// Evaluates before it saves, so that a checkpoint never precedes its step's line of metrics.
+// A run that was stopped on an evaluation's step, or during it, makes up for it when it resumes.
 bool TrainingRun::train() {
-  if (trainer_->steps() == total_steps_ && test_loader_) evaluate();
+  if (trainer_->steps() > 0 && evaluates_at(trainer_->steps())) {
+    const bool is_owed = trainer_->steps() == total_steps_ || (folder_ && !folder_->has_score());
+    const Tensor owed = tensor<int64_t>({is_owed});
+    group_.all_reduce(owed, dist::ReduceOp::max);
+    if (owed.item<int>() != 0 && !evaluate()) return false;
+  }
   while (trainer_->steps() < total_steps_) {
     const int64_t done = trainer_->steps();
     const auto steps_to = [done](int64_t every) {
@@ -158,26 +170,33 @@ bool TrainingRun::train() {
     const int64_t ahead =
         std::min({total_steps_ - done, steps_to(eval_every_), steps_to(flags_.checkpoint_every)});
     if (!trainer_->train(done + ahead)) return false;
-    if (evaluates_at(done + ahead)) evaluate();
-    if (ahead == steps_to(flags_.checkpoint_every) || done + ahead == total_steps_)
-      trainer_->save();
+    // All the training is safe before the last evaluation, even from a kill for lack of memory.
+    const bool is_last = done + ahead == total_steps_;
+    if (is_last) trainer_->save();
+    if (evaluates_at(done + ahead) && !evaluate()) return false;
+    if (!is_last && ahead == steps_to(flags_.checkpoint_every)) trainer_->save();
   }
   return true;
 }
 
-void TrainingRun::evaluate() {
+// False if the run was stopped meanwhile.
+bool TrainingRun::evaluate() {
   if (folder_) folder_->flush();
-  dist::Totals totals = trainer_->evaluate(*test_loader_, [this](const nn::Batch& batch) {
+  auto measured = trainer_->evaluate_or_save(*test_loader_, [this](const nn::Batch& batch) {
     dist::Totals sums = task_->measure(batch);
     sums["samples"] = static_cast<double>(batch.rows);
     return sums;
   });
+  if (!measured) return false;
+  dist::Totals& totals = *measured;
   score_ = {static_cast<int64_t>(totals["samples"]), totals["loss"] / totals["weight"], {}};
   if (totals.contains("correct")) score_->accuracy = totals["correct"] / totals["weight"];
   log_held_step(score_);
+  if (folder_) folder_->add_score(trainer_->steps(), *score_);
   if (folder_ && trainer_->steps() < total_steps_) {
     log_notice(fmt::format("step {}: {}", trainer_->steps(), describe(*score_)));
   }
+  return true;
 }
 
 void TrainingRun::record(const dist::StepReport& report) {
@@ -197,10 +216,10 @@ int TrainingRun::finish() {
   const dist::Profiler profiler(group_);
   const bool completed = train();
   progress_.reset();
-  if (folder_) task_->save(flags_.out);
+  if (folder_) task_->save(folder_->locate());
   const dist::Profile profile = profiler.gather();
   if (folder_ && profile.steps > 0) log_notice(to_string(profile));
-  if (folder_ && completed) print_result();
+  if (folder_ && completed) print_result(folder_->locate());
   if (folder_ && !completed) {
     log_notice(fmt::format("Stopped after step {} of {}, and saved. Add --resume to go on",
                            trainer_->steps(), total_steps_));
@@ -209,10 +228,10 @@ int TrainingRun::finish() {
   return completed ? 0 : 128 + trainer_->stop_signal();
 }
 
-void TrainingRun::print_result() const {
+void TrainingRun::print_result(const std::filesystem::path& folder) const {
   if (!flags_.json) {
     fmt::print("{}; last loss {:.4f}{}\nSaved in {}\n", counted(total_steps_, "step"), last_loss_,
-               score_ ? "; " + describe(*score_) : "", flags_.out.string());
+               score_ ? "; " + describe(*score_) : "", folder.string());
     return;
   }
   fmt::print(
