@@ -22,6 +22,7 @@ void add_update(Table& table);
 void add_noise(Table& table);
 void add_sort(Table& table);
 void add_lstm(Table& table);
+void add_batch_norm(Table& table);
 
 // Enough blocks to keep the card busy. Kernels loop over whatever is beyond them.
 int64_t max_blocks();

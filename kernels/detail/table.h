@@ -118,6 +118,10 @@ struct LayerNorm {
   float *mean, *inverse_std;
 };
 
+// In batch_norm.h.
+struct BatchNorm;
+struct RunningAverage;
+
 // A [batch, heads, position, depth] tensor whose last stride is 1.
 struct Heads {
   float* data;
@@ -215,6 +219,13 @@ struct Table {
                      float* y);
   void (*layer_norm_backward)(C, const LayerNorm&, const float* normalized_input, const float* dy,
                               Output dx, Output dweight, Output dbias);
+
+  // The residual may be null.
+  void (*batch_norm)(C, const BatchNorm&, const float* x, const float* residual, float* y);
+  // `y` is read only after a ReLU. `dweights` and `dbiases` are [groups, channels].
+  void (*batch_norm_backward)(C, const BatchNorm&, const float* x, const float* y, const float* dy,
+                              float* dweights, float* dbiases, Output dx, Output dresidual);
+  void (*running_average)(C, const RunningAverage&);
 
   void (*attention)(C, const Attention&);
   // Overwrites dq, dk and dv.

@@ -135,6 +135,7 @@ void add_vector_kernels(Table& table) {
   add_conv_kernels(table);
   add_pool_kernels(table);
   add_lstm_kernels(table);
+  add_batch_norm_kernels(table);
 }
 
 }  // namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT

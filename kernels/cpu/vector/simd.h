@@ -228,5 +228,6 @@ void add_attention_kernels(Table& table);
 void add_conv_kernels(Table& table);
 void add_pool_kernels(Table& table);
 void add_lstm_kernels(Table& table);
+void add_batch_norm_kernels(Table& table);
 
 }  // namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT
