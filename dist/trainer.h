@@ -89,6 +89,9 @@ struct TrainerOptions {
   DType activations = DType::f32;
   // Ranks must agree on these as on the definition, but a resumed run may have other values.
   std::map<std::string, std::string> agreed = {};
+  // If false, checkpoints hold only a checksum of the parameters that are frozen when the Trainer
+  // is built, for as long as they keep their values. The program must load them at every start.
+  bool save_frozen = true;
 };
 
 // Runs the training loop, so that the number of ranks changes only its speed:

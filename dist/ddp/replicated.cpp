@@ -5,6 +5,7 @@
 
 #include "lockstep/autograd/detail/node.h"
 #include "lockstep/dist/ddp/replicas.h"
+#include "lockstep/dist/wire/gather.h"
 #include "lockstep/kernels/log.h"
 #include "lockstep/tensor/detail/raw.h"
 
@@ -64,7 +65,7 @@ void Replicated::refresh() {
   require_same_model(parameters(), model.named_buffers(), group);
   model.to(group.device());
   extras.to(group.device());
-  broadcast_state(fresh, group);
+  broadcast_state(unless_frozen_alike(fresh, group), group);
   for (const auto& entry : fresh) known_.push_back(entry.second);
   revision_ = noticed_revision_ = model.revision();
 }
@@ -78,6 +79,27 @@ void Replicated::notice_growth() {
       "'{}'{} joined the model after it was wrapped, so the ranks share neither values nor "
       "gradients there, and will drift apart. Call ddp.refresh() on every rank after adding",
       fresh.begin()->first, fresh.size() > 1 ? fmt::format(" and {} more", fresh.size() - 1) : ""));
+}
+
+NamedTensors unless_frozen_alike(const NamedTensors& state, const ProcessGroup& group) {
+  if (group.world_size() == 1) return state;
+  std::vector<int64_t> sums;  // -1 unless it is frozen.
+  for (const auto& [name, value] : state) {
+    const auto& node = value.state().node;
+    sums.push_back(node != nullptr && node->frozen ? int64_t{checksum(value)} : -1);
+  }
+  if (std::count(sums.begin(), sums.end(), -1) == std::ssize(sums)) return state;
+  for (const std::vector<int64_t>& theirs : gather_values(group, sums)) {
+    for (size_t i = 0; i < sums.size(); ++i) {
+      if (i >= theirs.size() || theirs[i] != sums[i]) sums[i] = -1;
+    }
+  }
+  NamedTensors rest;
+  auto sum = sums.begin();
+  for (const auto& [name, value] : state) {
+    if (*sum++ == -1) rest.set(name, value);
+  }
+  return rest;
 }
 
 }  // namespace lockstep::dist::detail

@@ -30,4 +30,8 @@ class Replicated {
   uint64_t revision_ = 0, noticed_revision_ = 0;
 };
 
+// Collective. `state` without the frozen parameters that all ranks already have alike, which is
+// what remains to be broadcast.
+NamedTensors unless_frozen_alike(const NamedTensors& state, const ProcessGroup& group);
+
 }  // namespace lockstep::dist::detail

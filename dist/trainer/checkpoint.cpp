@@ -141,11 +141,13 @@ Outline load_on_this_rank(const Checkpoint& run) {
   const Safetensors file = load_safetensors(run.path);
   require_intact(file);
   require_same_run(file.metadata, run.definition);
+  run.base.require_same(file.metadata);
   note_other_kernels(file.metadata, run.gpu_kernels);
   const RunPosition position{stored_count(file.metadata, "step"),
                              stored_count(file.metadata, "batches"),
                              stored_count(file.metadata, "non_finite_streak")};
-  const NamedTensors weights = tensors_under(file, kModelPrefix);
+  const NamedTensors weights =
+      run.base.completed(tensors_under(file, kModelPrefix), run.shared.model.state_dict());
   const NamedTensors extras = tensors_under(file, kExtraPrefix);
   const std::string differences =
       tensor_differences(weights, run.shared.model.state_dict(), kModelPrefix) +
@@ -191,11 +193,12 @@ Safetensors contents_of(const Checkpoint& run, const RunPosition& position) {
     for (const auto& [key, value] : texts) contents.metadata[std::string(prefix) + key] = value;
   };
   const SavedOptimizer optimizer = SavedOptimizer::of(run.optimizer, run.shared.parameters());
-  add_tensors(kModelPrefix, run.shared.model.state_dict());
+  add_tensors(kModelPrefix, run.base.without(run.shared.model.state_dict()));
   add_tensors(kExtraPrefix, run.shared.extras.state_dict());
   add_tensors(kOptimizerPrefix, optimizer.tensors);
   add_texts(kGroupPrefix, optimizer.groups);
   add_texts(kDefinitionPrefix, run.definition);
+  run.base.describe(contents.metadata);
   if (!run.gpu_kernels.empty()) contents.metadata["gpu_kernels"] = run.gpu_kernels;
   contents.metadata["checksum"] = checksum_contents(contents);
   return contents;
@@ -226,7 +229,7 @@ void Checkpoint::write(const RunPosition& position) const {
 std::optional<RunPosition> Checkpoint::read() const {
   const Outline outline = read_on_rank_zero(*this, [this] { return load_on_this_rank(*this); });
   if (!outline.exists) return std::nullopt;
-  broadcast_state(shared.model.state_dict(), shared.group);
+  broadcast_state(unless_frozen_alike(shared.model.state_dict(), shared.group), shared.group);
   broadcast_state(shared.extras.state_dict(), shared.group);
   broadcast_optimizer(optimizer, shared.group);
   return outline.position;

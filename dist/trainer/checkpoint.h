@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "lockstep/dist/ddp/replicated.h"
+#include "lockstep/dist/trainer/base_weights.h"
 #include "lockstep/nn/optim.h"
 #include "lockstep/tensor/safetensors.h"
 
@@ -24,6 +25,7 @@ struct Checkpoint {
   nn::Optimizer& optimizer;
   const Metadata& definition;
   std::string gpu_kernels = {};  // If they differ on a resume, that is only worth a notice.
+  BaseWeights base = {};         // Left out of the file.
 
   // Makes the file's folder. Throws InputError if a save is bound to fail.
   void prepare() const;

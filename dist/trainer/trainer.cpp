@@ -263,6 +263,7 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
       new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
   State& state = *state_;
   state.follow_program();
+  if (!state.options.save_frozen) state.checkpoint.base = detail::BaseWeights(model);
   state.checkpoint.gpu_kernels =
       detail::agree_on_fast_kernels(state.shared.parameters(), group, state.options);
   loader.set_shard(
