@@ -16,8 +16,8 @@ double bucket_bytes(const ProcessGroup& group, size_t bucket) {
 
 thread_local const Buckets::Pass* Buckets::running_pass_ = nullptr;
 
-Buckets::Buckets(NamedTensors parameters, const ProcessGroup& group)
-    : group_(group), total_(std::move(parameters), group), is_alone_(group.world_size() == 1) {
+Buckets::Buckets(const Replicated& shared, const ProcessGroup& group)
+    : group_(group), total_(shared, group), is_alone_(group.world_size() == 1) {
   cut_buckets();
 }
 

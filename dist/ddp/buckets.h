@@ -19,7 +19,7 @@ namespace lockstep::dist::detail {
 // calls the same collectives whichever branches its model took. The last carries the weight.
 class Buckets : protected lockstep::detail::PassListener {
  public:
-  Buckets(NamedTensors parameters, const ProcessGroup& group);
+  Buckets(const Replicated& shared, const ProcessGroup& group);
   ~Buckets() override { Gathers::of_this_thread().end_pass(); }  // They hold the group.
 
  protected:

@@ -8,7 +8,7 @@ namespace lockstep::dist {
 
 Replica::Replica(nn::Module& model, const ProcessGroup& group, const NamedTensors& extra_parameters)
     : shared_(std::make_unique<detail::Replicated>(model, extra_parameters, group)),
-      weight_(std::make_unique<detail::LossWeight>(shared_->parameters(), group)) {}
+      weight_(std::make_unique<detail::LossWeight>(*shared_, group)) {}
 
 Replica::~Replica() = default;
 
@@ -55,7 +55,7 @@ void Replica::join(const std::function<void()>& update) { weight_->join(update);
 
 void Replica::refresh() {
   shared_->refresh();
-  weight_->set_parameters(shared_->parameters());
+  weight_->follow(*shared_);
 }
 
 void Replica::check_replicas() { detail::check_replicas(shared_->parameters(), shared_->group); }

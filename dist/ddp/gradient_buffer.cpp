@@ -23,14 +23,19 @@ void Scalar::add_squares(const float* values, int64_t count) const {
   kernels::run(device_, &kernels::Table::sum_squares, count, values, {data_, true});
 }
 
-GradientBuffer::GradientBuffer(NamedTensors parameters, const ProcessGroup& group)
-    : all_parameters_(std::move(parameters)),
-      rank_(group.rank()),
+GradientBuffer::GradientBuffer(const Replicated& shared, const ProcessGroup& group)
+    : rank_(group.rank()),
       ranks_(group.world_size()),
       device_(group.device()),
       scratch_(empty({}, DType::f32, device_)),
       vote_(zeros({}, DType::f32, device_)) {
+  follow(shared);
   follow_frozen_parameters();
+}
+
+void GradientBuffer::follow(const Replicated& shared) {
+  all_parameters_ = shared.parameters();
+  statistics_->hold(shared.model, shared.group);
 }
 
 std::unique_ptr<GradientBuffer> GradientBuffer::spare() const {
@@ -46,7 +51,7 @@ bool GradientBuffer::is_all_frozen() const {
 
 bool GradientBuffer::follow_frozen_parameters() {
   size_t matched = 0;
-  bool same = true;
+  bool same = sums_.defined() && sums_.numel() == statistics_->size();
   for (const auto& [name, value] : all_parameters_) {
     const Node* node = lockstep::detail::node_of(value);
     if (node == nullptr) continue;
@@ -79,10 +84,12 @@ void GradientBuffer::lay_out() {
     ends_[i] = flags_begin;
   }
   const int64_t flags_end = flags_begin + static_cast<int64_t>(count);
-  summary_begin_ = padded_to(flags_end + kVotes, ranks_ * kFloatsPerCacheLine) - kVotes;
+  const int64_t sums_end = flags_end + statistics_->size();
+  summary_begin_ = padded_to(sums_end + kVotes, ranks_ * kFloatsPerCacheLine) - kVotes;
 
   whole_ = zeros({position_of(kChecks) + ranks_}, DType::f32, device_);
   gradients_ = slice(0, flags_begin);
+  sums_ = slice(flags_end, sums_end);
   summary_ = slice(summary_begin_, size());
   slices_.resize(count);
   used_.resize(count);
@@ -144,6 +151,7 @@ void GradientBuffer::finish(double weight) const {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (!parameters_[i].node->has_grad) Scalar(used_[i]).fill(0);
   }
+  statistics_->move_to(sums_);
   (*this)[kWeight].fill(static_cast<float>(weight));
 }
 

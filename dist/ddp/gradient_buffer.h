@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "lockstep/autograd/detail/node.h"
-#include "lockstep/dist/process_group.h"
+#include "lockstep/dist/ddp/replicated.h"
+#include "lockstep/dist/ddp/statistics.h"
 #include "lockstep/tensor/detail/raw.h"
 #include "lockstep/tensor/named_tensors.h"
 
@@ -48,7 +49,7 @@ struct Trainable {
 // All of a model's gradients in one piece of memory, which the backward kernels write straight
 // into, and after them the few numbers that must be summed over the ranks as well:
 //
-//   gradients, last parameter first | used flags | padding | weight, loss | votes, a check per rank
+//   gradients, last first | used flags | BatchNorm's sums | padding | weight, loss | votes, checks
 //
 // Exact mode sums all but the last part; the padding lets it cut that into a slice for each rank.
 class GradientBuffer {
@@ -57,7 +58,7 @@ class GradientBuffer {
   enum Field { kWeight, kLoss, kVotes, kChecks };
 
   // Holds those of the parameters that are not frozen, until it goes.
-  GradientBuffer(NamedTensors parameters, const ProcessGroup& group);
+  GradientBuffer(const Replicated& shared, const ProcessGroup& group);
   ~GradientBuffer() { release(); }
   // The same layout, in memory of its own.
   std::unique_ptr<GradientBuffer> spare() const;
@@ -65,7 +66,8 @@ class GradientBuffer {
 
   const std::vector<Trainable>& parameters() const { return parameters_; }
   bool is_all_frozen() const;
-  void set_parameters(NamedTensors parameters) { all_parameters_ = std::move(parameters); }
+  // Takes in what was added to the model.
+  void follow(const Replicated& shared);
   // Lays itself out afresh, and returns true, if parameters were added, frozen or thawed since.
   bool follow_frozen_parameters();
 
@@ -95,10 +97,13 @@ class GradientBuffer {
   void add_vote() const { (*this)[kVotes].apply<kernels::op::Add>(Scalar(vote_)); }
   // After its last use: a parameter without a gradient gets zeros.
   void seal(size_t parameter) const;
-  // After all are sealed: writes which of them have a gradient, and the weight.
+  // After all are sealed: writes which of them have a gradient, BatchNorm's sums and the weight.
   void finish(double weight) const;
   // After the sum over ranks: gives a gradient to each parameter that any rank used.
   void publish() const;
+  // These two are Statistics' drop_strays and apply.
+  void drop_stray_statistics() const { statistics_->drop_strays(); }
+  void apply_statistics(const Tensor& scale = {}) const { statistics_->apply(sums_, scale); }
 
  private:
   GradientBuffer(const GradientBuffer&) = default;
@@ -106,13 +111,14 @@ class GradientBuffer {
   void release() const;
 
   NamedTensors all_parameters_;
+  const std::shared_ptr<Statistics> statistics_ = std::make_shared<Statistics>();
   const int rank_, ranks_;
   const Device device_;
   const Tensor scratch_, vote_;  // The vote is on the device, where a recorded step sees it change.
   float host_vote_ = 0;
 
   std::vector<Trainable> parameters_;
-  Tensor whole_, gradients_, summary_;
+  Tensor whole_, gradients_, sums_, summary_;
   std::vector<Tensor> slices_, used_;
   std::vector<int64_t> ends_;
   int64_t summary_begin_ = 0;

@@ -50,8 +50,8 @@ void LossWeight::backward(const Tensor& mean_loss, double weight) {
   run_pass(mean_loss, {.weight = weight, .reduces = syncs});
 }
 
-void LossWeight::set_parameters(NamedTensors parameters) {
-  total_.set_parameters(std::move(parameters));
+void LossWeight::follow(const Replicated& shared) {
+  total_.follow(shared);
   if (!total_.is_all_frozen()) follow_model();
 }
 
@@ -137,6 +137,7 @@ void LossWeight::pass_ended() {
   if (!pass.reduces) return;
   rows_check_.compare(total_, group_.rank());
   if (!pass.is_unweighted) divide_by_weight();
+  total_.apply_statistics();
   activity::step.store(++reductions_, std::memory_order_relaxed);
 }
 

@@ -17,7 +17,7 @@ class LossWeight final : public Buckets {
   // As in Replica.
   void backward(const Tensor& mean_loss, double weight);
   void join(const std::function<void()>& update);
-  void set_parameters(NamedTensors parameters);
+  void follow(const Replicated& shared);
   bool syncs = true;  // False within no_sync.
 
  private:

@@ -7,8 +7,7 @@ namespace {
 
 class BucketSum final : public GradientSum, private Buckets {
  public:
-  BucketSum(NamedTensors parameters, const ProcessGroup& group)
-      : Buckets(std::move(parameters), group) {}
+  BucketSum(const Replicated& shared, const ProcessGroup& group) : Buckets(shared, group) {}
   GradientBuffer& total() override { return total_; }
 
   void sum(std::span<const nn::Batch> share, const LossFunction& forward) override {
@@ -48,8 +47,8 @@ class BucketSum final : public GradientSum, private Buckets {
 
 }  // namespace
 
-std::unique_ptr<GradientSum> make_bucket_sum(NamedTensors parameters, const ProcessGroup& group) {
-  return std::make_unique<BucketSum>(std::move(parameters), group);
+std::unique_ptr<GradientSum> make_bucket_sum(const Replicated& shared, const ProcessGroup& group) {
+  return std::make_unique<BucketSum>(shared, group);
 }
 
 }  // namespace lockstep::dist::detail

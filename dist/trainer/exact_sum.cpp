@@ -22,8 +22,8 @@ void add_into(const Tensor& sum, const Tensor& term) {
 
 class ExactSum final : public GradientSum {
  public:
-  ExactSum(NamedTensors parameters, const ProcessGroup& group, int64_t micro_batch)
-      : group_(group), micro_batch_(micro_batch), total_(std::move(parameters), group) {}
+  ExactSum(const Replicated& shared, const ProcessGroup& group, int64_t micro_batch)
+      : group_(group), micro_batch_(micro_batch), total_(shared, group) {}
   GradientBuffer& total() override { return total_; }
   void sum(std::span<const nn::Batch> share, const LossFunction& forward) override;
 
@@ -156,9 +156,9 @@ void ExactSum::finish_across_ranks(int64_t global_rows) {
 
 }  // namespace
 
-std::unique_ptr<GradientSum> make_exact_sum(NamedTensors parameters, const ProcessGroup& group,
+std::unique_ptr<GradientSum> make_exact_sum(const Replicated& shared, const ProcessGroup& group,
                                             int64_t micro_batch) {
-  return std::make_unique<ExactSum>(std::move(parameters), group, micro_batch);
+  return std::make_unique<ExactSum>(shared, group, micro_batch);
 }
 
 }  // namespace lockstep::dist::detail

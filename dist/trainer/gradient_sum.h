@@ -16,9 +16,9 @@ class GradientSum {
 };
 
 // As fast as it can.
-std::unique_ptr<GradientSum> make_bucket_sum(NamedTensors parameters, const ProcessGroup& group);
+std::unique_ptr<GradientSum> make_bucket_sum(const Replicated& shared, const ProcessGroup& group);
 // In an order that does not depend on the ranks.
-std::unique_ptr<GradientSum> make_exact_sum(NamedTensors parameters, const ProcessGroup& group,
+std::unique_ptr<GradientSum> make_exact_sum(const Replicated& shared, const ProcessGroup& group,
                                             int64_t micro_batch);
 
 }  // namespace lockstep::dist::detail

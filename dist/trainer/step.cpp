@@ -8,7 +8,7 @@
 
 namespace lockstep::dist::detail {
 
-TrainingStep::TrainingStep(const NamedTensors& parameters, nn::Optimizer& optimizer,
+TrainingStep::TrainingStep(const Replicated& shared, nn::Optimizer& optimizer,
                            const ProcessGroup& group, LossFunction loss,
                            const TrainerOptions& options)
     : optimizer_(optimizer),
@@ -17,8 +17,8 @@ TrainingStep::TrainingStep(const NamedTensors& parameters, nn::Optimizer& optimi
       options_(options),
       device_(group.device()),
       ranks_(group.world_size()),
-      sum_(options.exact ? make_exact_sum(parameters, group, options.micro_batch)
-                         : make_bucket_sum(parameters, group)),
+      sum_(options.exact ? make_exact_sum(shared, group, options.micro_batch)
+                         : make_bucket_sum(shared, group)),
       ahead_(group),
       results_(zeros({kResults}, DType::f32, device_)),
       scale_(raw::view(results_, {}, {}, kScale)) {
@@ -43,8 +43,10 @@ void TrainingStep::prepare(int64_t number, bool vote_to_stop) {
 }
 
 void TrainingStep::run(std::span<const nn::Batch> share) {
+  sum_->total().drop_stray_statistics();
   sum_->sum(share, forward_);
   work_out_scale();
+  sum_->total().apply_statistics(scale_);
   if (optimizer_.is_capturable()) return optimizer_.step(scale_);  // Ours draw no noise.
   const nn::detail::StepScope random(nn::detail::Place::update, options_.seed, number_,
                                      dropout_key_);

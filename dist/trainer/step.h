@@ -18,10 +18,10 @@ struct Outcome {
 // replayed.
 class TrainingStep {
  public:
-  TrainingStep(const NamedTensors& parameters, nn::Optimizer& optimizer, const ProcessGroup& group,
+  TrainingStep(const Replicated& shared, nn::Optimizer& optimizer, const ProcessGroup& group,
                LossFunction loss, const TrainerOptions& options);
 
-  void set_parameters(const NamedTensors& all) { sum_->total().set_parameters(all); }
+  void follow(const Replicated& shared) { sum_->total().follow(shared); }
   // `number` counts from 0.
   void prepare(int64_t number, bool vote_to_stop);
   // Forward, backward, reduction, clipping and the update. The batches are on the device.

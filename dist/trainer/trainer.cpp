@@ -20,7 +20,7 @@
 namespace lockstep::dist {
 namespace {
 
-TrainerOptions completed(TrainerOptions options, int64_t batch_size) {
+TrainerOptions completed(TrainerOptions options, int64_t batch_size, int64_t granule) {
   const auto require = [](bool valid, const char* name, auto value, const char* range) {
     if (!valid) fail<InputError>("Trainer: {} must be {}, but it is {}", name, range, value);
   };
@@ -35,8 +35,19 @@ TrainerOptions completed(TrainerOptions options, int64_t batch_size) {
   require(options.activations == DType::f32 || options.activations == options.precision,
           "activations", to_string(options.activations), "f32, or bf16 along with the precision");
   if (options.couples_rows) detail::require_one_pass_per_rank(options, batch_size);
+  if (options.micro_batch > 0 && options.micro_batch < granule && read_settings().rank == 0) {
+    log_notice(fmt::format(
+        "micro-batches have {} rows, not {}, since BatchNorm normalizes that many together. To "
+        "save memory, make its groups smaller, or recompute",
+        granule, options.micro_batch));
+  }
   if (options.exact && options.micro_batch == 0) options.micro_batch = (batch_size + 7) / 8;
-  options.micro_batch = std::min(options.micro_batch, batch_size);
+  if (options.micro_batch > 0) {
+    const int64_t rows =
+        options.micro_batch < batch_size ? options.micro_batch : batch_size + granule - 1;
+    options.micro_batch = std::max(rows / granule, int64_t{1}) * granule;
+  }
+  if (granule > 1) options.definition["BatchNorm groups"] = fmt::format("{} rows", granule);
   return options;
 }
 
@@ -123,7 +134,7 @@ struct Trainer::State {
 
 void Trainer::State::refresh() {
   shared.refresh();
-  step->set_parameters(shared.parameters());
+  step->follow(shared);
   if (graph) graph.emplace(*step, shared, optimizer, group);
 }
 
@@ -245,7 +256,8 @@ bool Trainer::State::stop_if_agreed() {
 Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& loader,
                  const ProcessGroup& group, LossFunction loss, TrainerOptions options) {
   LOCKSTEP_REQUIRE(loss, "Trainer: the loss function is empty");
-  options = completed(std::move(options), loader.options().batch_size);
+  const int64_t granule = detail::rows_kept_together(model, loader.options().batch_size);
+  options = completed(std::move(options), loader.options().batch_size, granule);
   Metadata definition = define_run(optimizer, loader, options);
 
   // These may change when a run is resumed, but they decide which collectives a rank calls.
@@ -266,10 +278,14 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   if (!state.options.save_frozen) state.checkpoint.base = detail::BaseWeights(model);
   state.checkpoint.gpu_kernels =
       detail::agree_on_fast_kernels(state.shared.parameters(), group, state.options);
-  loader.set_shard(
-      {group.rank(), group.world_size(), state.options.micro_batch, state.options.exact});
+  loader.set_shard({group.rank(),
+                    group.world_size(),
+                    state.options.micro_batch,
+                    state.options.exact,
+                    {},
+                    granule});
   state.position.batches = loader.position();
-  state.step.emplace(state.shared.parameters(), optimizer, group,
+  state.step.emplace(state.shared, optimizer, group,
                      detail::watched(std::move(loss), state.shared, state.options), state.options);
   if (state.options.cuda_graph) state.graph.emplace(*state.step, state.shared, optimizer, group);
   if (state.options.stop_on_signals) state.signals.emplace();
