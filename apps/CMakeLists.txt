@@ -13,11 +13,15 @@ target_link_libraries(app_cli PRIVATE CLI11::CLI11)
 set_source_files_properties(cli/parse.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O1> SKIP_UNITY_BUILD_INCLUSION ON)
 
-# Every other folder holds a part of the `lockstep` command.
-file(GLOB command_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp */*/*.cpp)
-list(FILTER command_sources EXCLUDE REGEX "^(cli/|examples/|lessons/|commands/main.cpp)")
+# The readers and models, which users' programs link as lockstep::apps.
+file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS data/*.cpp models/*.cpp)
+lockstep_app_code(app_models STATIC ${model_sources})
+target_link_libraries(app_models PUBLIC app_cli lockstep_utf8proc lockstep_pcre2 Iconv::Iconv)
+
+file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS commands/*.cpp)
+list(FILTER command_sources EXCLUDE REGEX "/commands/main.cpp$")
 lockstep_app_code(app_commands STATIC ${command_sources})
-target_link_libraries(app_commands PUBLIC app_cli lockstep_utf8proc $<TARGET_NAME_IF_EXISTS:lockstep_pcre2>)
+target_link_libraries(app_commands PUBLIC app_models)
 
 # The report's HTML, CSS and JavaScript go into the command.
 file(GLOB page_files CONFIGURE_DEPENDS commands/explain/page/*)

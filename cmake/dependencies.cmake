@@ -110,6 +110,9 @@ if(LOCKSTEP_APPS)
       HAVE_CONFIG_H HAVE_MEMMOVE SUPPORT_UNICODE PCRE2_CODE_UNIT_WIDTH=8)
   endif()
 
+  # For the encodings of tables and text. It is a part of glibc, musl and macOS.
+  find_package(Iconv REQUIRED)
+
   # For letter case and composed accents in tables.
   find_path(LOCKSTEP_UTF8PROC_INCLUDE_DIR utf8proc.h)
   find_library(LOCKSTEP_UTF8PROC_LIBRARY utf8proc)

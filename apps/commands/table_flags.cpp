@@ -1,6 +1,9 @@
 #include "apps/commands/table_flags.h"
 
+#include "apps/cli/refuse.h"
+#include "apps/data/encoding.h"
 #include "apps/data/table/records.h"
+#include "apps/data/table/text.h"
 
 namespace lockstep::apps::table {
 
@@ -8,13 +11,28 @@ void add_flags(cli::Command& command, Options& options) {
   add_names_flag(command, "--ignore", options.ignore, "Tables: columns that are not inputs");
   add_names_flag(command, "--categorical", options.categorical,
                  "Tables: columns of categories, even if they look like numbers");
-  command.flag("--task", options.task, "Tables: whether the target is a class or a number")
+  command.flag("--task", options.task, "Whether the target is a class or a number")
       .one_of({"auto", "classify", "regress"});
-  command.flag("--holdout", options.holdout, "Tables: the share of rows kept for testing")
+  command
+      .flag("--holdout", options.holdout,
+            "The share of rows kept for testing; default: 0.2 of a table, 0 of arrays")
       .at_least(0)
       .at_most(0.9);
   add_decimal_flag(command, options.decimal);
-  command.flag("--verbatim", options.verbatim, "Tables: keep categories such as Yes and yes apart");
+  command.flag("--verbatim", options.verbatim,
+               "Tables: keep Yes and yes apart, and keep NA as a class");
+}
+
+void add_encoding_flag(cli::Command& command, std::string& encoding, const std::string& help) {
+  const auto store = [&encoding](const std::string& name) {
+    if (!is_known_encoding(name))
+      refuse(
+          "takes a name from `iconv -l`, such as utf-8, utf-16le, windows-1250, iso-8859-1, gbk or "
+          "shift_jis, but got {}",
+          shown(name));
+    encoding = name;
+  };
+  command.custom("--encoding", help, store).value_name("NAME");
 }
 
 void add_decimal_flag(cli::Command& command, std::string& decimal) {

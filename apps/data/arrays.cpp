@@ -1,5 +1,10 @@
 #include "apps/data/arrays.h"
 
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <vector>
+
 #include "apps/cli/refuse.h"
 #include "apps/data/table/text.h"
 #include "lockstep/tensor/npy.h"
@@ -72,6 +77,20 @@ Arrays open_any_arrays(const fs::path& path, nn::Split split) {
          path.string());
 }
 
+// Calls take(row, value) for each element, a few rows at a time, as the file may exceed memory.
+template <class Element>
+void for_each_element(const StoredArray& array, DType dtype, const auto& take) {
+  const int64_t rows = array.shape()[0], width = array.shape().numel() / rows;
+  const int64_t at_once = std::max<int64_t>(1, (1 << 16) / width);
+  for (int64_t first = 0; first < rows; first += at_once) {
+    const int64_t count = std::min(at_once, rows - first);
+    const Tensor piece = array.row_range(first, count, dtype);
+    const Element* element = piece.data<Element>();
+    for (int64_t row = first; row < first + count; ++row)
+      for (const Element* end = element + width; element != end; ++element) take(row, *element);
+  }
+}
+
 }  // namespace
 
 bool holds_arrays(const fs::path& path) { return array_format_of(path) != ArrayFormat::none; }
@@ -89,6 +108,49 @@ Arrays open_arrays(const fs::path& path, nn::Split split, table::Notices& notice
   if (layout.shape.size() == 1) layout.shape.push_back(1);
   arrays.x.values = {layout, arrays.x.values.bytes()};
   return arrays;
+}
+
+void require_finite(const StoredArray& array, std::string_view name, const std::string& path) {
+  if (!is_floating(array.dtype())) return;
+  for_each_element<float>(array, DType::f32, [&](int64_t row, float value) {
+    if (!std::isfinite(value))
+      refuse(
+          "{}: {} holds {} in row {}, counting from 0. Fill in or remove such rows, or save the "
+          "data as a table, whose cells may be empty",
+          path, name, std::isnan(value) ? "NaN" : "infinity, or a number beyond f32,", row);
+  });
+}
+
+void require_plausible_classes(const StoredArray& labels, int64_t classes, const std::string& path,
+                               table::Notices& notices) {
+  constexpr int64_t kFewClasses = 20, kManyClasses = 100;
+  if (classes <= kFewClasses) return;
+  std::vector<bool> occurs(classes);
+  for_each_element<int64_t>(labels, DType::i64,
+                            [&](int64_t, int64_t label) { occurs[label] = true; });
+  const int64_t used = std::count(occurs.begin(), occurs.end(), true), rows = labels.shape()[0];
+  const std::string found =
+      fmt::format("{}: y holds {} up to {} in {}", path, table::counted(used, "different integer"),
+                  classes - 1, table::counted(rows, "row"));
+  if (classes > kManyClasses && (2 * used < classes || 2 * used > rows))
+    refuse(
+        "{}, which look like amounts. Pass --task regress if they are, or --task classify if "
+        "they are classes",
+        found);
+  if (used < classes || classes > kManyClasses)
+    notices.push_back(found + ", taken as classes (--task regress predicts an amount)");
+}
+
+void tell_of_large_targets(const StoredArray& y, const std::string& path, table::Notices& notices) {
+  constexpr float kLargeTarget = 1000;
+  float largest = 0;
+  for_each_element<float>(
+      y, DType::f32, [&](int64_t, float value) { largest = std::max(largest, std::abs(value)); });
+  if (largest > kLargeTarget)
+    notices.push_back(fmt::format(
+        "{}: y reaches {:g}, and is learned as it is, in f32. It trains better with its mean taken "
+        "off and divided by its deviation, which is done for a table",
+        path, largest));
 }
 
 }  // namespace lockstep::apps

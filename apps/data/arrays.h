@@ -1,6 +1,6 @@
 #pragma once
 
-#include "apps/data/table/table.h"
+#include "apps/data/table/notices.h"
 #include "lockstep/nn/data/idx.h"
 
 // Data that is arrays already: IDX, npy and safetensors.
@@ -15,5 +15,13 @@ struct Arrays {
 bool holds_arrays(const std::filesystem::path& path);
 // A folder of IDX files without a test split gives its training split instead.
 Arrays open_arrays(const std::filesystem::path& path, nn::Split split, table::Notices& notices);
+
+// Refuses NaN and infinity, naming the row. `name` is "x" or "y".
+void require_finite(const StoredArray& array, std::string_view name, const std::string& path);
+// Refuses integers that seem to be amounts, such as prices, and tells of classes that never occur.
+void require_plausible_classes(const StoredArray& labels, int64_t classes, const std::string& path,
+                               table::Notices& notices);
+// Tells if the numbers are so large that training on them as they are will hardly work.
+void tell_of_large_targets(const StoredArray& y, const std::string& path, table::Notices& notices);
 
 }  // namespace lockstep::apps

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "apps/data/reading.h"
 #include "apps/data/table/options.h"
 #include "lockstep/nn/data/dataset.h"
 
@@ -25,12 +26,15 @@ struct SourceOptions {
   bool quiet = false;  // Rank 0 alone says what it found.
   table::Options table;
   std::filesystem::path init;  // If it is a run's folder, a table keeps that run's schema.
+  Reading reading;
+  bool needs_test = false;  // Arrays without test data then have rows held out, as a table has.
 };
 
 // In both datasets "x" is f32 [input...], and "y" is an i64 class or f32 [outputs].
 struct Source : Problem {
   std::shared_ptr<const nn::Dataset> train, test;  // `test` may be null.
-  std::string schema;  // For a table: what was learned about its columns, as JSON.
+  std::string schema;       // For a table: what was learned about its columns, as JSON.
+  double target_scale = 1;  // One unit of a number in "y", in the user's own units.
 
   // Writes schema.json for `predict`, or removes one that an earlier run left.
   void save(const std::filesystem::path& folder) const;

@@ -13,6 +13,10 @@ namespace {
 // On a table's standardized columns, the squared error oscillates at the mlp's usual rate.
 constexpr double kMlpRegressionRate = 0.01;
 
+// With --epochs auto. A few hundred rows make too few batches of the usual size for SGD.
+constexpr int64_t kSmallTableRows = 20'000, kSmallTableBatch = 32;
+constexpr double kSmallTableRate = 0.001;
+
 struct BuiltInModel {
   int64_t width = 0, layers = 0, channels = 0;
   Recipe recipe;
@@ -70,6 +74,24 @@ void start_from(nn::Module& model, std::filesystem::path path) {
   load_starting_weights(model, saved ? *saved : load_safetensors(path).tensors, path);
 }
 
+// The mean squared error of always predicting each output's mean.
+double variance_of_targets(const std::shared_ptr<const nn::Dataset>& samples) {
+  std::vector<double> means;
+  double rows = 0, squares = 0;
+  for (const nn::Batch& batch : nn::DataLoader(samples, {.batch_size = 256, .shuffle = false})) {
+    const std::vector<float> y = batch["y"].to_vector();
+    means.resize(y.size() / batch.rows);
+    for (size_t i = 0; i < y.size(); ++i) {  // Welford's method.
+      double& mean = means[i % means.size()];
+      rows += i % means.size() == 0;
+      const double change = y[i] - mean;
+      mean += change / rows;
+      squares += change * (y[i] - mean);
+    }
+  }
+  return squares / rows / static_cast<double>(means.size());
+}
+
 // Learns "y" from "x": classes by cross-entropy, numbers by the mean squared error.
 class SupervisedTask : public Task {
  public:
@@ -82,7 +104,9 @@ class SupervisedTask : public Task {
                            .synthetic = defaults.synthetic,
                            .quiet = dist::read_settings().rank != 0,
                            .table = options.table,
-                           .init = options.init});
+                           .init = options.init,
+                           .reading = options.reading,
+                           .needs_test = options.until_best});
     spec_ = {.name = options.model,
              .input = source_.input,
              .outputs = source_.outputs,
@@ -96,6 +120,16 @@ class SupervisedTask : public Task {
     recipe = defaults.recipe;
     if (spec_.name == "mlp" && !spec_.classifies && !source_.schema.empty())
       recipe.lr = kMlpRegressionRate;
+    const bool is_small_table = !source_.schema.empty() && source_.train->size() <= kSmallTableRows;
+    if (options.until_best && is_small_table) {
+      recipe.batch = kSmallTableBatch;
+      recipe.optimizer = "adamw";
+      recipe.lr = kSmallTableRate;
+    }
+    if (!spec_.classifies && source_.test) {
+      target_scale = source_.target_scale;
+      test_variance = variance_of_targets(source_.test);
+    }
     train_set = source_.train;
     test_set = source_.test;
     description = describe(spec_);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "apps/data/reading.h"
 #include "apps/data/table/options.h"
 #include "lockstep/dist/trainer.h"
 
@@ -25,6 +26,8 @@ struct TaskOptions {
   std::optional<int64_t> layers, heads, context;  // gpt; `layers` for mlp too.
   table::Options table;
   bool recompute = false;  // gpt.
+  Reading reading;
+  bool until_best = false;  // --epochs auto, which needs held-out data.
 };
 
 // How a model is trained where the flags are silent.
@@ -55,6 +58,9 @@ class Task {
   std::shared_ptr<const nn::Dataset> test_set;  // May be null.
   // Such as "mlp(inputs=784, width=512, ...)". A run resumes only if this is the same.
   std::string description;
+  // For regression: one unit of "y" in the user's own units, and the variance of the held-out "y".
+  std::optional<double> target_scale;
+  double test_variance = 0;
 };
 
 // Seeds the default generator first. Bad input throws InputError.

@@ -261,7 +261,7 @@ TEST(Table, NewRowsFollowTheSavedSchema) {
   EXPECT_TRUE(throws([&] { learned.encode("c,v\na,5\n"); }, {"no column \"w\"", "\"v\""}));
   EXPECT_TRUE(
       throws([&] { learned.encode("c,w,kind\na,5 kg,z\n", true); }, {"\"z\" is not one of"}));
-  EXPECT_TRUE(throws([] { Schema::from_json(R"({"version": 2})", "s"); }, {"format version 2"}));
+  EXPECT_TRUE(throws([] { Schema::from_json(R"({"version": 3})", "s"); }, {"format version 3"}));
   EXPECT_TRUE(throws([] { Schema::from_json(R"({"version": 1})", "s"); }, {"damaged"}));
 
   Learned one_column("a,kind\n1,x\n3,y\n");

@@ -147,7 +147,7 @@ TEST(Folders, OfDistIncludeOnlyEarlierOnes) {
 
 TEST(Folders, OfAppsIncludeOnlyEarlierOnes) {
   expect_order("apps", {"cli", "data", "models", "commands", "lessons", "examples"},
-               {{"toy_ddp.cpp", "examples"}});
+               {{"apps.h", "models"}, {"toy_ddp.cpp", "examples"}});
 }
 
 // Standard C++ headers have no ending, and the libraries that we use are few.
@@ -156,8 +156,8 @@ bool is_system_header(const std::string& name) {
                             "unsupported/Eigen/", "cuda", "cublas", "cudnn", "instruction_twins"}) {
     if (name.starts_with(start)) return false;
   }
-  const std::set<std::string> others = {"math.h",  "mma.h",      "mpi.h", "nccl.h",
-                                        "pcre2.h", "utf8proc.h", "zlib.h"};
+  const std::set<std::string> others = {"iconv.h", "math.h",  "mma.h",      "mpi.h",
+                                        "nccl.h",  "pcre2.h", "utf8proc.h", "zlib.h"};
   return name.ends_with(".h") && !others.contains(name) && !name.ends_with("intrin.h") &&
          name != "arm_neon.h";
 }

@@ -28,7 +28,7 @@ void add_prompt_flags(cli::Command& command, PredictFlags& flags) {
 
 void refuse_flags_of_the_other_kind(const PredictFlags& flags) {
   if (flags.prompt && flags.rows != RowOptions{})
-    refuse("--keep, --probabilities and --decimal go with --data, not with --prompt");
+    refuse("--keep, --probabilities, --decimal and --encoding go with --data, not with --prompt");
   if (!flags.prompt && flags.text != PromptOptions{})
     refuse("--tokens, --temperature, --top-k and --seed go with --prompt, not with --data");
 }
@@ -38,9 +38,8 @@ void run_predict(PredictFlags& flags) {
   if (flags.prompt.has_value() != flags.rows.data.empty())
     refuse("predict takes either --data FILE, for rows, or --prompt TEXT, for a gpt");
   refuse_flags_of_the_other_kind(flags);
-  if (!std::filesystem::is_directory(flags.folder))
-    refuse("{} is not a folder; give the --out folder of `lockstep train`", folder);
-  if (holds_gpt(flags.folder) != flags.prompt.has_value())
+  if (std::filesystem::is_directory(flags.folder) &&
+      holds_language_model(flags.folder) != flags.prompt.has_value())
     refuse("{} holds {}", folder,
            flags.prompt ? "no gpt, which --prompt needs; for rows, give --data FILE"
                         : "a gpt, which continues text: give --prompt TEXT instead of --data");
@@ -48,10 +47,10 @@ void run_predict(PredictFlags& flags) {
   // A world of one, for its choice of device and threads.
   const auto group = dist::init_process_group();
   if (group.world_size() > 1) refuse("predict runs in one process; start it without a launcher");
-  flags.rows.device = flags.text.device = group.device();
-  if (!flags.prompt) return predict_rows(flags.folder, flags.rows);
+  const std::unique_ptr<TrainedModel> model = load_run(flags.folder, group.device());
+  if (!flags.prompt) return predict_rows(*model, flags.rows);
   flags.text.prompt = *flags.prompt;
-  continue_text(flags.folder, flags.text);
+  continue_text(*model, flags.text);
 }
 
 }  // namespace
@@ -67,6 +66,7 @@ void add_predict(cli::Command& parent) {
   table::add_names_flag(command, "--keep", flags.rows.keep, "Columns to copy to the output");
   command.flag("--probabilities", flags.rows.probabilities, "Add a column for each class");
   table::add_decimal_flag(command, flags.rows.decimal);
+  table::add_encoding_flag(command, flags.rows.encoding, "Of the table; default: as in training");
   add_prompt_flags(command, flags);
   command.device_flags();
   command.action([&] { run_predict(flags); });

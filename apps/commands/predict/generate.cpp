@@ -1,15 +1,11 @@
 #include "apps/commands/predict/generate.h"
 
-#include <cmath>
+#include <cerrno>
 #include <cstdio>
 #include <cstring>
 
 #include "apps/cli/refuse.h"
 #include "apps/data/text/words.h"
-#include "apps/models/gpt/folder.h"
-#include "apps/models/gpt/sampling.h"
-#include "apps/models/gpt/weights.h"
-#include "lockstep/kernels/log.h"
 #include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
@@ -51,51 +47,12 @@ class TextPrinter {
   std::string held_;
 };
 
-void check_prompt_options(const PromptOptions& options) {
-  if (options.tokens < 0) refuse("--tokens must be 0 or more, not {}", options.tokens);
-  if (options.top_k < 0) refuse("--top-k must be 0 or more, not {}", options.top_k);
-  if (!std::isfinite(options.temperature) || options.temperature < 0) {
-    refuse("--temperature must be 0 or more, not {}", options.temperature);
-  }
-}
-
-// The model needs a token to start from, so an empty prompt is taken as the end of an earlier text.
-std::vector<int32_t> encode_prompt(const GptSettings& settings, const std::string& prompt) {
-  if (prompt.empty() && settings.end_token) return {static_cast<int32_t>(*settings.end_token)};
-  std::vector<int32_t> tokens = settings.tokenizer->encode(prompt.empty() ? "\n" : prompt);
-  if (std::ssize(tokens) > settings.config.context) {
-    log_notice(fmt::format("the prompt has {} tokens, and the model sees only the last {}",
-                           tokens.size(), settings.config.context));
-  }
-  return tokens;
-}
-
 }  // namespace
 
-bool holds_gpt(const std::filesystem::path& folder) {
-  return std::filesystem::exists(folder / "config.json");
-}
-
-void continue_text(const std::filesystem::path& folder, const PromptOptions& options) {
-  check_prompt_options(options);
-  const GptSettings settings = read_gpt_settings(folder);
-  const Tokenizer& tokenizer = settings.require_tokenizer(folder);
-  const std::unique_ptr<Gpt> model = load_gpt(settings.config, folder);
-  model->to(options.device);
-  model->eval();
-
-  GptReader reader(*model);
-  Generator random(options.seed);
+void continue_text(TrainedModel& model, const PromptOptions& options) {
   TextPrinter printer;
-  std::vector<int32_t> unread = encode_prompt(settings, options.prompt);
   printer.print(options.prompt);
-  for (int64_t count = 0; count < options.tokens; ++count) {
-    std::vector<float> logits = reader.read(unread);
-    logits.resize(tokenizer.size());  // Some models pad their vocabulary to a round number.
-    unread = {draw_token(logits, options.temperature, options.top_k, random)};
-    if (unread[0] == settings.end_token) break;
-    printer.print(tokenizer.decode(unread[0]));
-  }
+  model.stream(options, [&](std::string_view bytes) { printer.print(bytes); });
   printer.print("\n", /*last=*/true);
 }
 

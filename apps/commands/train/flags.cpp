@@ -31,6 +31,7 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
   command.flag("--target", flags.task.target, "The column of a table to predict")
       .value_name("NAME");
   table::add_flags(command, flags.task.table);
+  table::add_encoding_flag(command, flags.task.reading.encoding, "Of a table or a text file");
   command.flag("--init", flags.task.init,
                "Starting weights: a safetensors file, a checkpoint or a folder");
   command.flag("--batch", flags.batch, "Rows per step, over all ranks")

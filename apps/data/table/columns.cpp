@@ -1,7 +1,9 @@
 #include "apps/data/table/columns.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <set>
 
 #include "apps/cli/refuse.h"
 #include "apps/data/table/text.h"
@@ -24,7 +26,7 @@ std::vector<double> NumberReader::read(size_t index, Column& column, std::string
   std::vector<double> values(table_.rows(), NAN);
   for (int64_t row = 0; row < table_.rows(); ++row) {
     const std::string_view cell = table_.cell(row, index);
-    const Value value = read_value(cell);
+    const Value value = table_.value(row, index);
     if (value.kind == Value::Kind::missing) continue;
     if (value.kind != kind || value.unit != column.unit)
       refuse("{}: expected a {}{} but found {}. Correct the cell or empty it{}.",
@@ -32,7 +34,14 @@ std::vector<double> NumberReader::read(size_t index, Column& column, std::string
              column.unit.empty() ? "" : " with the unit " + shown(column.unit), shown(cell),
              advice);
 
-    if (!convention && value.is_ambiguous()) convention = convention_of_file(kind);
+    if (!convention && value.is_ambiguous()) {
+      convention = convention_of_file(kind);
+      if (convention == Value::kCommaOrDayFirst && has_decimal_point(cell, value))
+        notices_.push_back(fmt::format(
+            "{}: {} is read as {}, since other columns have decimal commas. If it is {}, pass "
+            "--decimal point, and name those columns in --categorical",
+            table_.place(row, index), shown(cell), *value.readings[1], *value.readings[0]));
+    }
     if (!convention && value.is_ambiguous() &&
         (column.convention == Value::kCommaOrDayFirst || !has_decimal_point(cell, value)))
       convention = convention_of_training(row, index, column);
@@ -42,6 +51,8 @@ std::vector<double> NumberReader::read(size_t index, Column& column, std::string
              convention == Value::kCommaOrDayFirst ? "comma" : "point");
     values[row] = *reading;
   }
+  if (kind == Value::Kind::date && (!like_training_table_ || !column.convention))
+    check_short_years(index, values);
   column.convention = convention;
   return values;
 }
@@ -49,7 +60,7 @@ std::vector<double> NumberReader::read(size_t index, Column& column, std::string
 NumberReader::Proofs NumberReader::proofs_in(size_t index, Value::Kind kind) const {
   Proofs proofs;
   for (int64_t row = 0; row < table_.rows(); ++row) {
-    const Value value = read_value(table_.cell(row, index));
+    const Value value = table_.value(row, index);
     const std::optional<Convention> proof = value.proof();
     if (value.kind == kind && proof && !proofs[*proof]) proofs[*proof] = row;
   }
@@ -61,6 +72,7 @@ std::optional<Value::Convention> NumberReader::convention_of_file(Value::Kind ki
   if (!is_new) return known->second;
   bool proven[2] = {};
   for (size_t index : others_) {
+    if (holds_lists(table_, index)) continue;
     const Proofs proofs = proofs_in(index, kind);
     for (int convention : {0, 1}) proven[convention] |= proofs[convention].has_value();
   }
@@ -104,14 +116,69 @@ Value::Convention NumberReader::convention_of_training(int64_t row, size_t index
   return *column.convention;
 }
 
+// 24/01/01 to 24/01/31 is likelier one month than the 24th of January in 31 years.
+void NumberReader::check_short_years(size_t index, const std::vector<double>& days) {
+  if (table_.reading().has_first_rules()) return;
+  std::optional<int64_t> latest;
+  std::vector<double> as_read, year_first;
+  for (int64_t row = 0; row < table_.rows(); ++row) {
+    if (std::isnan(days[row])) continue;
+    const Value value = table_.value(row, index);
+    as_read.push_back(days[row]);
+    if (value.year_first) year_first.push_back(*value.year_first);
+    if (value.has_short_year && (!latest || days[row] > days[*latest])) latest = row;
+  }
+  if (!latest) return;
+  const auto span = [](const std::vector<double>& values) {
+    const auto [low, high] = std::minmax_element(values.begin(), values.end());
+    return *high - *low;
+  };
+  const std::string place = table_.place(*latest, index), cell = shown(table_.cell(*latest, index));
+  if (year_first.size() == as_read.size() && span(year_first) < span(as_read))
+    refuse("{}: {} is ambiguous: the year could come first or last. Write dates as 2024-01-31.",
+           place, cell);
+  const std::chrono::year_month_day date{
+      std::chrono::sys_days(std::chrono::days(static_cast<int>(std::floor(days[*latest]))))};
+  notices_.push_back(fmt::format(
+      "{}: {} is read as {}-{:02}-{:02}; a two-digit year comes last, and is 1969 to 2068", place,
+      cell, static_cast<int>(date.year()), static_cast<unsigned>(date.month()),
+      static_cast<unsigned>(date.day())));
+}
+
 void NumberReader::refuse_ambiguous(int64_t row, size_t index) const {
-  const Value value = read_value(table_.cell(row, index));
+  const Value value = table_.value(row, index);
   const std::string place = table_.place(row, index), cell = shown(table_.cell(row, index));
   if (value.kind == Value::Kind::date)
     refuse("{}: {} is ambiguous: the day or the month could come first. Write dates as 2024-01-31.",
            place, cell);
   refuse("{}: {} is ambiguous. Pass --decimal point if it is {}, or --decimal comma if it is {}.",
          place, cell, *value.readings[0], *value.readings[1]);
+}
+
+bool holds_lists(const Table& table, size_t column) {
+  if (table.reading().has_first_rules()) return false;
+  constexpr int kMostChoices = 20;
+  std::set<int> alone, listed;
+  bool only_halves = true;
+  for (int64_t row = 0; row < table.rows(); ++row) {
+    const std::string_view cell = table.cell(row, column);
+    if (table.value(row, column).kind == Value::Kind::missing) continue;
+    std::set<int> choices;
+    for (size_t start = 0; start <= cell.size();) {
+      const std::string_view part = cell.substr(start, cell.find(',', start) - start);
+      const bool is_choice = !part.empty() && part.size() <= 2 && part[0] != '0' &&
+                             part.find_first_not_of("0123456789") == std::string_view::npos;
+      if (!is_choice || !choices.insert(std::stoi(std::string(part))).second) return false;
+      start += part.size() + 1;
+    }
+    only_halves &= choices.size() == 1 || (choices.size() == 2 && cell.ends_with(",5"));
+    (choices.size() == 1 ? alone : listed).merge(choices);
+  }
+  const auto stands_alone = [&](int choice) { return alone.contains(choice); };
+  return !only_halves &&
+         (table.separator() == ',' || std::any_of(listed.begin(), listed.end(), stands_alone)) &&
+         std::all_of(listed.begin(), listed.end(),
+                     [&](int choice) { return choice <= kMostChoices || stands_alone(choice); });
 }
 
 std::string category_key(std::string_view cell, bool verbatim) {

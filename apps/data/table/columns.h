@@ -28,6 +28,7 @@ class NumberReader {
   bool has_decimal_point(std::string_view cell, const Value& value) const;
   // The last resort: throws if there is none.
   Convention convention_of_training(int64_t row, size_t index, const Column& column);
+  void check_short_years(size_t index, const std::vector<double>& days);
   [[noreturn]] void refuse_ambiguous(int64_t row, size_t index) const;
 
   const Table& table_;
@@ -37,6 +38,10 @@ class NumberReader {
   Notices& notices_;
   std::unordered_map<Value::Kind, std::optional<Convention>> file_conventions_;
 };
+
+// Whether the commas of the column may part a survey's choices, as in 2 and "1,3". They then say
+// nothing of the file's decimal mark.
+bool holds_lists(const Table& table, size_t column);
 
 // Equal for cells that are the same category: see `fold`. "1" and "1.0" are one, as are "flat" and
 // "flat."; a single letter keeps its case.

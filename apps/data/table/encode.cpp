@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <map>
-#include <numeric>
+#include <set>
 #include <utility>
 
 #include "apps/cli/refuse.h"
+#include "apps/data/encoding.h"
+#include "apps/data/holdout.h"
 #include "apps/data/table/columns.h"
 #include "apps/data/table/dataset.h"
 #include "apps/data/table/text.h"
@@ -18,46 +21,65 @@ namespace {
 constexpr size_t kMostCategories = 10'000;
 constexpr int64_t kMostInputs = 100'000;
 constexpr int64_t kMostGapNotices = 10;
-constexpr uint64_t kHoldoutStream = 0x686F6C646F7574;
 
 using Rows = std::vector<int64_t>;
 
-Rows rows_with_target(const Table& table, const Column& target, Notices& notices) {
-  const size_t index = table.column_named(target.name, "--target");
-  // "None" may be a class, but not among classes that are numbers.
-  bool among_numbers = true;
-  for (int64_t row = 0; row < table.rows() && among_numbers && target.is_category(); ++row)
-    among_numbers = read_value(table.cell(row, index)).kind != Value::Kind::text;
-
-  Rows kept, left_out;
+// Among classes that are words, NA and its like still mean that there is none, unless the column is
+// known to have such a class. "None", sodium and a "-" beside a "+" are likelier classes.
+std::function<bool(std::string_view)> missing_words(const Table& table, size_t index,
+                                                    const Schema& schema) {
+  std::set<std::string> classes;
+  for (const std::string& name : schema.target.categories) classes.insert(fold(name));
+  bool yes_or_no = true;
   for (int64_t row = 0; row < table.rows(); ++row) {
     const std::string_view cell = table.cell(row, index);
-    const bool missing =
-        among_numbers ? read_value(cell).kind == Value::Kind::missing : cell.empty();
+    if (cell == "+") classes.insert("-");
+    if (cell == "Na") classes.insert("na");
+    if (yes_or_no && table.value(row, index).kind != Value::Kind::missing) {
+      const std::string word = fold(cell);
+      yes_or_no = word == "true" || word == "false" || word == "yes" || word == "no";
+    }
+  }
+  if (!yes_or_no) classes.insert("none");
+  return [classes](std::string_view cell) {
+    return read_value(cell).kind == Value::Kind::missing && !classes.contains(fold(cell));
+  };
+}
+
+Rows rows_with_target(const Table& table, const Schema& schema, Notices& notices) {
+  const Column& target = schema.target;
+  const size_t index = table.column_named(target.name, "--target");
+  bool among_numbers = true;
+  for (int64_t row = 0; row < table.rows() && among_numbers && target.is_category(); ++row)
+    among_numbers = table.value(row, index).kind != Value::Kind::text;
+  std::function<bool(std::string_view)> is_missing_word;
+  if (!among_numbers && !schema.verbatim && !table.reading().has_first_rules())
+    is_missing_word = missing_words(table, index, schema);
+
+  Rows kept, left_out;
+  std::optional<int64_t> first_word, first_doubt;
+  for (int64_t row = 0; row < table.rows(); ++row) {
+    const std::string_view cell = table.cell(row, index);
+    const bool looks_missing = table.value(row, index).kind == Value::Kind::missing;
+    const bool is_word = looks_missing && !cell.empty() && !among_numbers;
+    const bool missing = is_word ? is_missing_word && is_missing_word(cell) : looks_missing;
+    if (auto& first = missing ? first_word : first_doubt; is_word && !first) first = row;
     (missing ? left_out : kept).push_back(row);
   }
+  if (first_word)
+    notices.push_back(
+        fmt::format("{}: {} means that there is no target (--verbatim makes it a class)",
+                    table.place(*first_word, index), shown(table.cell(*first_word, index))));
+  if (first_doubt && target.categories.empty())
+    notices.push_back(
+        fmt::format("{}: {} counts as a class; if it means no target, empty the cells",
+                    table.place(*first_doubt, index), shown(table.cell(*first_doubt, index))));
   if (kept.empty()) refuse("{}: the target {} has no values", table.source(), shown(target.name));
   if (!left_out.empty())
     notices.push_back(fmt::format("{}: no target; left out {} like this",
                                   table.place(left_out.front(), index),
                                   counted(std::ssize(left_out), "row")));
   return kept;
-}
-
-// Moves a random share of `rows` to the result. Both stay in the file's order.
-Rows hold_out(Rows& rows, double share, uint64_t seed) {
-  if (!(share >= 0 && share < 1))
-    refuse("--holdout is {}, but must be at least 0 and below 1", share);
-  Generator random(seed, kHoldoutStream);
-  auto wanted = static_cast<uint64_t>(share * static_cast<double>(rows.size()));
-  Rows kept, held;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const bool holds = random.next() % (rows.size() - i) < wanted;
-    (holds ? held : kept).push_back(rows[i]);
-    wanted -= holds;
-  }
-  rows = std::move(kept);
-  return held;
 }
 
 void learn_statistics(Column& column, const std::vector<double>& values, const Rows& rows) {
@@ -173,7 +195,7 @@ class Encoder {
     for (int64_t row : first_rows) {
       const std::string_view cell = table_.cell(row, index);
       const std::string key = category_key(cell, schema_.verbatim);
-      const double order = read_value(key).readings[0].value_or(INFINITY);
+      const double order = read_value(key, false).readings[0].value_or(INFINITY);
       const auto [known, is_new] = sorted.try_emplace({order, key}, cell);
       if (!is_new && !std::exchange(told, true))
         notices_.push_back(fmt::format("{}: {} counts as {} (--verbatim keeps spellings apart)",
@@ -252,9 +274,9 @@ std::string summarise(const Table& table, const Schema& schema, size_t train, si
 TrainingData learn_table(const Table& table, std::string_view target, const Options& options,
                          uint64_t seed, Notices& notices) {
   Schema schema = type_columns(table, target, options, notices);
-  const Rows labelled = rows_with_target(table, schema.target, notices);
+  const Rows labelled = rows_with_target(table, schema, notices);
   Rows train = labelled;
-  const Rows held = hold_out(train, options.holdout, seed);
+  const Rows held = hold_out(train, options.holdout.value_or(kUsualHoldout), seed);
 
   Encoder encoder(table, schema, true, options.decimal, notices);
   const Tensor codes = encoder.features(&train);
@@ -277,12 +299,24 @@ TrainingData learn_table(const Table& table, std::string_view target, const Opti
 
 TrainingData follow_schema(const Table& table, const Schema& schema, const Options& options,
                            uint64_t seed, Notices& notices) {
-  const auto all = encode_table(table, schema, true, options.decimal, notices);
-  Rows train(all->size());
-  std::iota(train.begin(), train.end(), 0);
-  const Rows held = hold_out(train, options.holdout, seed);
-  notices.push_back(summarise(table, schema, train.size(), held.size()));
-  return {schema, nn::subset(all, train), held.empty() ? nullptr : nn::subset(all, held)};
+  TrainingData data{schema, encode_table(table, schema, true, options.decimal, notices)};
+  data.test = hold_out(data.train, options.holdout.value_or(kUsualHoldout), seed);
+  notices.push_back(
+      summarise(table, schema, data.train->size(), data.test ? data.test->size() : 0));
+  return data;
+}
+
+Table open_like_training(const std::filesystem::path& path, const Schema& schema,
+                         const std::string& encoding, Notices& notices) {
+  const Bytes file = map_file(path);
+  Reading reading = schema.reading;
+  if (!encoding.empty()) {
+    reading.encoding = encoding;
+  } else if (!reading.encoding.empty() && marked_encoding(file.view()).empty()) {
+    notices.push_back(fmt::format("{} is read as {}, as in training; --encoding names another",
+                                  path.string(), shown(reading.encoding)));
+  }
+  return {file, path.string(), schema.feature_names(), notices, reading};
 }
 
 std::shared_ptr<const nn::Dataset> encode_table(const Table& table, const Schema& schema,
@@ -292,7 +326,7 @@ std::shared_ptr<const nn::Dataset> encode_table(const Table& table, const Schema
   Encoder encoder(table, known, with_targets, decimal, notices);
   const Tensor codes = encoder.features(nullptr);
   if (!with_targets) return std::make_shared<TableDataset>(known, codes, Tensor());
-  const Rows labelled = rows_with_target(table, known.target, notices);
+  const Rows labelled = rows_with_target(table, known, notices);
   return nn::subset(
       std::make_shared<TableDataset>(known, codes, encoder.targets(labelled, nullptr)), labelled);
 }

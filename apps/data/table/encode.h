@@ -21,6 +21,11 @@ TrainingData learn_table(const Table& table, std::string_view target, const Opti
 TrainingData follow_schema(const Table& table, const Schema& schema, const Options& options,
                            uint64_t seed, Notices& notices);
 
+// Reads a table for a trained model as the training table was read, unless `encoding` names
+// another.
+Table open_like_training(const std::filesystem::path& path, const Schema& schema,
+                         const std::string& encoding, Notices& notices);
+
 // Another table with the schema's columns. With targets, its rows without one are left out.
 // Without, every row is there, and samples have only "x".
 std::shared_ptr<const nn::Dataset> encode_table(const Table& table, const Schema& schema,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,7 +11,7 @@ struct Options {
   std::vector<std::string> ignore, categorical;  // Names of columns.
   std::string task = "auto";                     // Or classify, or regress.
   std::string decimal = "auto";                  // Or point, or comma.
-  double holdout = 0.2;                          // The share of rows kept for testing.
+  std::optional<double> holdout;                 // The share of rows kept for testing.
   bool verbatim = false;                         // Categories match only if spelled alike.
 
   bool operator==(const Options&) const = default;

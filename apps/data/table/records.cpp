@@ -8,10 +8,11 @@
 namespace lockstep::apps::table {
 
 bool RecordReader::next() {
-  for (empty_records_ = 0; !rest_.empty(); ++empty_records_) {
+  for (empty_records_ = blank_lines_ = 0; !rest_.empty(); ++empty_records_) {
     read_record();
     for (const std::string& field : fields_)
       if (!field.empty()) return true;
+    blank_lines_ = fields_.size() == 1 && !first_is_quoted_ ? blank_lines_ + 1 : 0;
   }
   return false;
 }
@@ -19,15 +20,20 @@ bool RecordReader::next() {
 void RecordReader::read_record() {
   fields_.clear();
   line_ = next_line_;
+  has_plain_field_ = false;
   while (true) {
     std::string& field = fields_.emplace_back();
     if (fields_.size() > kMostFields)
       refuse_field(fmt::format("the limit is {} columns", kMostFields));
-    if (!read_quoted(field)) read_plain(field);
+    const bool quoted = read_quoted(field);
+    if (!quoted) read_plain(field);
+    if (fields_.size() == 1) first_is_quoted_ = quoted;
+    has_plain_field_ |= !quoted && !field.empty();
     if (!rest_.starts_with(separator_)) break;
     rest_.remove_prefix(1);
   }
   spans_lines_ = next_line_++ != line_;
+  rest_.remove_prefix(rest_.starts_with("\r\r\n"));  // Python's csv module, on Windows.
   rest_.remove_prefix(rest_.starts_with("\r\n") ? 2 : !rest_.empty());
 }
 

@@ -24,6 +24,10 @@ class RecordReader {
   int64_t line() const { return line_; }
   bool spans_lines() const { return spans_lines_; }
   int64_t empty_records_before() const { return empty_records_; }
+  // Of those, the last ones that are blank lines, without even quotes or a separator.
+  int64_t blank_lines_before() const { return blank_lines_; }
+  // Whether the first field is in quotes and some other is not.
+  bool starts_with_quoted_name() const { return first_is_quoted_ && has_plain_field_; }
 
  private:
   void read_record();
@@ -37,8 +41,8 @@ class RecordReader {
   char separator_;
   const std::string& source_;
   std::vector<std::string> fields_;
-  int64_t line_ = 0, next_line_ = 1, empty_records_ = 0;
-  bool spans_lines_ = false;
+  int64_t line_ = 0, next_line_ = 1, empty_records_ = 0, blank_lines_ = 0;
+  bool spans_lines_ = false, first_is_quoted_ = false, has_plain_field_ = false;
 };
 
 }  // namespace lockstep::apps::table

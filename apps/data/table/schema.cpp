@@ -8,8 +8,6 @@
 namespace lockstep::apps::table {
 namespace {
 
-constexpr int kSchemaVersion = 1;
-
 const char* convention_name(Column::Type type, Value::Convention convention) {
   constexpr const char* kNames[2][2] = {{"point", "comma"}, {"month first", "day first"}};
   return kNames[type == Column::Type::date][convention];
@@ -73,7 +71,8 @@ std::vector<std::string> Schema::feature_names() const {
 
 std::string Schema::to_json() const {
   nlohmann::json json;
-  json["version"] = kSchemaVersion;
+  json["version"] = reading.rules;
+  if (!reading.encoding.empty()) json["encoding"] = reading.encoding;
   json["verbatim"] = verbatim;
   json["separator"] = std::string(1, separator);
   json["target"] = column_to_json(target);
@@ -83,10 +82,12 @@ std::string Schema::to_json() const {
 
 Schema Schema::from_json(std::string_view text, const std::string& source) try {
   const auto json = nlohmann::json::parse(text);
-  if (const auto version = json.at("version").get<int64_t>(); version != kSchemaVersion)
-    refuse("{} has format version {}, but this Lockstep reads version {}; use a newer one", source,
-           version, kSchemaVersion);
+  const auto version = json.at("version").get<int64_t>();
+  if (version < 1 || version > Reading::kLatestRules)
+    refuse("{} has format version {}, but this Lockstep reads up to version {}; use a newer one",
+           source, version, Reading::kLatestRules);
   Schema schema;
+  schema.reading = {json.value("encoding", ""), static_cast<int>(version)};
   json.at("verbatim").get_to(schema.verbatim);
   schema.separator = json.at("separator").get<std::string>()[0];
   schema.target = column_from_json(json.at("target"), source);

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "apps/data/reading.h"
 #include "apps/data/table/values.h"
 
 namespace lockstep::apps::table {
@@ -38,6 +39,7 @@ struct Schema {
   Column target;
   bool verbatim = false;
   char separator = ',';  // Of the training table.
+  Reading reading;       // Its rules are the file's version.
 
   int64_t inputs() const;
   std::vector<std::string> feature_names() const;

@@ -7,7 +7,7 @@
 
 #include "apps/cli/refuse.h"
 #include "apps/data/table/text.h"
-#include "apps/data/table/values.h"
+#include "apps/data/table/totals.h"
 
 namespace lockstep::apps::table {
 namespace {
@@ -42,7 +42,7 @@ Dialect as_header(const RecordReader& record, char separator,
     const std::string_view name = header_name(record.fields(), column);
     if (const std::string key = fold(name); expected.contains(key)) found.insert(key);
     header.filled += !name.empty();
-    header.words += !name.empty() && read_value(name).kind == Value::Kind::text;
+    header.words += !name.empty() && read_value(name, false).kind == Value::Kind::text;
   }
   header.expected_found = found.size();
   return header;
@@ -94,18 +94,16 @@ Dialect find_dialect(std::string_view text, const std::string& source,
 }  // namespace
 
 Table::Table(const Bytes& file, std::string source, const std::vector<std::string>& expected,
-             Notices& notices)
-    : source_(std::move(source)) {
+             Notices& notices, Reading reading)
+    : source_(std::move(source)), reading_(std::move(reading)) {
   if (file.size() > kLargestFile)
     refuse("{} has {} bytes, and the limit for a table is 1 GiB; save it as x.npy and y.npy",
            source_, file.size());
-  const Utf8Text text = to_utf8(file, source_);
-  if (text.guessed_windows_1252)
-    notices.push_back(source_ + " is not in UTF-8, so it was read as Windows-1252");
-  const Dialect dialect = find_dialect(text.bytes.view(), source_, expected);
+  const Bytes text = table_text(file, source_, reading_.encoding, notices);
+  const Dialect dialect = find_dialect(text.view(), source_, expected);
   separator_ = dialect.separator;
 
-  RecordReader reader(text.bytes.view(), separator_, source_);
+  RecordReader reader(text.view(), separator_, source_);
   int64_t above = 0;
   for (;; ++above) {
     if (!reader.next()) refuse("{} is empty", source_);
@@ -125,24 +123,46 @@ Table::Table(const Bytes& file, std::string source, const std::vector<std::strin
                     "a line of names above it",
                     source_, header_line_));
 
-  cells_.reserve(text.bytes.size());
+  cells_.reserve(text.size());
   header_is_words_ = dialect.words > 1;
   read_rows(reader, notices);
   if (rows() == 0) refuse("{} has no rows below its header on line {}", source_, header_line_);
+  if (!reading_.has_first_rules()) leave_out_totals(notices);
   refuse_totals_row();
 }
 
 void Table::read_rows(RecordReader& reader, Notices& notices) {
-  bool told_of_line_breaks = false;
+  bool told_of_line_breaks = false, has_row_names = false;
   int64_t empty_rows = 0, first_gap = 0;
   while (reader.next()) {
-    if (reader.fields().size() == 1 && reader.fields()[0] == "```") continue;  // Pasted Markdown.
-    add_row(reader.fields(), reader.line());
-    if (empty_rows == 0) first_gap = reader.line() - reader.empty_records_before();
-    empty_rows += reader.empty_records_before();
+    const std::span<const std::string> fields = reader.fields();
+    if (fields.size() == 1 && fields[0] == "```") continue;  // Pasted Markdown.
+    // With one column, an empty row is an empty cell, and a prediction for it keeps rows in line.
+    if (columns() == 1) {
+      add_empty_rows(reader.empty_records_before());
+    } else {
+      if (empty_rows == 0) first_gap = reader.line() - reader.empty_records_before();
+      empty_rows += reader.empty_records_before();
+    }
+    // R's write.table puts a name before each row, and nothing above those in the header.
+    if (rows() == 0 && fields.size() == columns() + 1 && !fields.back().empty() &&
+        reader.starts_with_quoted_name() && read_value(fields[0]).kind == Value::Kind::number) {
+      has_row_names = true;
+      notices.push_back(fmt::format(
+          "{}, line {}: {} has no name in the header, so the rows' first cells are taken for row "
+          "names and left out",
+          source_, reader.line(), shown(fields[0])));
+    }
+    add_row(fields.subspan(has_row_names), reader.line());
     if (reader.spans_lines() && !std::exchange(told_of_line_breaks, true))
       notices.push_back(fmt::format("{}, line {}: a cell in quotes runs over several lines",
                                     source_, reader.line()));
+  }
+  if (columns() == 1) {
+    add_empty_rows(reader.empty_records_before() - reader.blank_lines_before());
+    if (reader.blank_lines_before() > 0)
+      notices.push_back(fmt::format("{}: skipped {} at the end; an empty last row is written \"\"",
+                                    source_, counted(reader.blank_lines_before(), "blank line")));
   }
   if (empty_rows > 0)
     notices.push_back(fmt::format("{}, line {}: the row is empty; skipped {} like this", source_,
@@ -159,18 +179,20 @@ void Table::set_header(const std::vector<std::string>& fields) {
   names_.resize(named_width_);
 }
 
-void Table::add_row(const std::vector<std::string>& fields, int64_t line) {
+void Table::add_row(std::span<const std::string> fields, int64_t line) {
   if (fields.size() < named_width_)
     refuse(
         "{}, line {}: the row ends before column {}: it has {} and the header on line {} has {}. "
         "Complete the row or remove it; it starts with {}.",
         source_, line, shown(names_[fields.size()]), counted(std::ssize(fields), "cell"),
-        header_line_, named_width_, shown(fields.front()));
+        header_line_, named_width_, shown(fields.empty() ? "" : fields.front()));
   for (size_t column = named_width_; column < fields.size(); ++column)
     if (!fields[column].empty())
       refuse(
           "{}, line {}, column {}: {} is beyond the {} of the header on line {}. Put quotes "
-          "around any cell that holds a {}, or give the column a name.",
+          "around any cell that holds a {}, or give the column a name. If the rows start with row "
+          "names, start "
+          "the header with a separator.",
           source_, line, column + 1, shown(fields[column]), counted(named_width_, "column"),
           header_line_, shown({&separator_, 1}));
   if (header_is_words_ && std::equal(names_.begin(), names_.end(), fields.begin()))
@@ -183,7 +205,29 @@ void Table::add_row(const std::vector<std::string>& fields, int64_t line) {
   lines_.push_back(static_cast<uint32_t>(line));
 }
 
-// Below a column of text, a row of totals would pass for a sample.
+void Table::add_empty_rows(int64_t count) {
+  const std::string empty[1];
+  while (count-- > 0) add_row(empty, 1 + (rows() == 0 ? header_line_ : line(rows() - 1)));
+}
+
+void Table::leave_out_totals(Notices& notices) {
+  if (columns() == 1) return;
+  for (const bool last : {true, false}) {
+    const int64_t row = last ? rows() - 1 : 0;
+    if (holds_totals(*this, row, 2))
+      refuse("{}, line {}: the row seems to hold totals, and others subtotals; remove them all",
+             source_, line(row));
+    if (!holds_totals(*this, row)) continue;
+    notices.push_back(fmt::format("{}, line {}: the row holds the totals of the others; left out",
+                                  source_, line(row)));
+    const auto cells = bounds_.begin() + (last ? row * std::ssize(names_) + 1 : 0);
+    bounds_.erase(cells, cells + std::ssize(names_));
+    lines_.erase(lines_.begin() + row);
+    return;
+  }
+}
+
+// Totals that do not add up, such as those of a filtered sheet, would pass for a sample.
 void Table::refuse_totals_row() const {
   const int64_t last = rows() - 1;
   const std::set<std::string> words = {"total", "totals", "total:", "grand total", "sum", "summe"};

@@ -1,18 +1,19 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "apps/data/reading.h"
+#include "apps/data/table/notices.h"
 #include "apps/data/table/records.h"
+#include "apps/data/table/values.h"
 #include "lockstep/tensor/file.h"
 
 namespace lockstep::apps::table {
 
-// What the user should be told about how a file was read.
-using Notices = std::vector<std::string>;
-
-// The cells of a CSV or TSV file, as trimmed UTF-8 text. It works out the encoding, the separator
+// The cells of a CSV or TSV file, as trimmed UTF-8 text. It works out the separator
 // and where the header is, and refuses rows that do not fit the header.
 class Table {
  public:
@@ -21,9 +22,10 @@ class Table {
   // `expected` are names that the header should have, which tell it from the lines above it.
   // If it has none of them, no rows are read. Errors and notices name `source`.
   Table(const Bytes& file, std::string source, const std::vector<std::string>& expected,
-        Notices& notices);
+        Notices& notices, Reading reading = {});
 
   const std::string& source() const { return source_; }
+  const Reading& reading() const { return reading_; }
   char separator() const { return separator_; }
   int64_t rows() const { return std::ssize(lines_); }
   size_t columns() const { return names_.size(); }
@@ -32,6 +34,9 @@ class Table {
   std::string_view cell(int64_t row, size_t column) const {
     const size_t index = row * columns() + column;
     return {cells_.data() + bounds_[index], bounds_[index + 1] - bounds_[index]};
+  }
+  Value value(int64_t row, size_t column) const {
+    return read_value(cell(row, column), !reading_.has_first_rules());
   }
   int64_t line(int64_t row) const { return lines_[row]; }
 
@@ -46,10 +51,13 @@ class Table {
  private:
   void set_header(const std::vector<std::string>& fields);
   void read_rows(RecordReader& reader, Notices& notices);
-  void add_row(const std::vector<std::string>& fields, int64_t line);
+  void add_row(std::span<const std::string> fields, int64_t line);
+  void add_empty_rows(int64_t count);
+  void leave_out_totals(Notices& notices);
   void refuse_totals_row() const;
 
   std::string source_;
+  Reading reading_;
   char separator_ = ',';
   int64_t header_line_ = 0;
   bool header_is_words_ = false;  // Unlike 0,1,2, which a row of data may equal.

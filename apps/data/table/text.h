@@ -3,17 +3,16 @@
 #include <string>
 #include <string_view>
 
+#include "apps/data/table/notices.h"
 #include "lockstep/tensor/file.h"
 
 // The text of tables: its encodings, when two spellings are the same, and how it is shown.
 namespace lockstep::apps::table {
 
-struct Utf8Text {
-  Bytes bytes;                        // Valid UTF-8, without a byte-order mark.
-  bool guessed_windows_1252 = false;  // The file was not Unicode.
-};
-// Reads UTF-8, UTF-16 and Windows-1252. Refuses workbooks, archives and other binary files.
-Utf8Text to_utf8(const Bytes& file, const std::string& source);
+// The file as UTF-8. If neither `encoding` nor a byte-order mark names one, it is read as UTF-8,
+// or else with a notice as UTF-16 or Windows-1252. Refuses workbooks and other binary files.
+Bytes table_text(const Bytes& file, const std::string& source, const std::string& encoding,
+                 Notices& notices);
 
 // Without the spaces, no-break spaces, line ends and NULs at its ends.
 std::string_view trim(std::string_view text);
@@ -24,7 +23,7 @@ std::string plain_punctuation(std::string_view text);
 
 // In quotes, shortened, and with control characters escaped, for a message.
 std::string shown(std::string_view text);
-// As a CSV field that no spreadsheet takes for a formula.
+// As a CSV field that no spreadsheet takes for a formula, and no terminal for a command.
 std::string csv_field(std::string_view text);
 
 // "1 row", "2 rows"

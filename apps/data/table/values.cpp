@@ -131,6 +131,24 @@ Value read_number(std::string_view cell) {
   return value;
 }
 
+// The symbol stands outside the brackets, and a dash is zero.
+Value read_accounting(std::string_view cell) {
+  if (cell.find_first_of("(-") == std::string_view::npos) return {};
+  Scanner text{cell};
+  std::string_view unit = take_currency(text), amount = trim(text.rest);
+  if (unit.empty()) {
+    Scanner after{trim(cell.substr(cell.find_last_of(")-") + 1))};
+    amount = trim(cell.substr(0, cell.find_last_of(")-") + 1));
+    unit = take_currency(after);
+    if (unit.empty() || !after.rest.empty()) return {};
+  }
+  if (amount != "-" && !amount.starts_with('(')) return {};
+  Value value = read_number(amount == "-" ? "0" : amount);
+  if (value.kind != Value::Kind::number || !value.unit.empty()) return {};
+  value.unit = unit;
+  return value;
+}
+
 // The usual cell, such as -12.5, without the cost of the general case. Up to 15 digits and their
 // power of ten are exact in a double, so the quotient is what strtod gives.
 std::optional<Value> read_short_decimal(std::string_view cell) {
@@ -193,10 +211,15 @@ std::optional<double> days_since_1970(int year, int month, int day, const Scanne
   return static_cast<double>(std::chrono::sys_days(date).time_since_epoch().count()) + *time;
 }
 
-std::array<std::optional<double>, 2> read_date(Scanner text) {
+int full_year(int two_digits) { return two_digits + (two_digits < 69 ? 2000 : 1900); }
+
+// Its readings are empty if the text is no date.
+Value read_date(Scanner text) {
+  Value date{Value::Kind::date};
   const auto either_way = [&](int year, int month, int day) {
     const std::optional<double> days = days_since_1970(year, month, day, text);
-    return std::array{days, days};
+    date.readings = {days, days};
+    return date;
   };
   if (const int year = text.integer(4, 4); year >= 0) {  // 2024-01-31
     const char mark = text.take_any("-/.");
@@ -215,19 +238,28 @@ std::array<std::optional<double>, 2> read_date(Scanner text) {
   const bool has_year = text.take({&mark, 1});
   int year = has_year ? text.integer(4, 4) : -1;
   // Spreadsheets write 1/31/24 and 31-Jan-24. But 1.2.10 and 24-01-31 may be anything.
-  if (has_year && year < 0 && (mark == '/' || named_month > 0))
-    if (const int two = text.integer(2, 2); two >= 0) year = two + (two < 69 ? 2000 : 1900);
+  const bool may_be_short = has_year && year < 0 && (mark == '/' || named_month > 0);
+  if (const int two = may_be_short ? text.integer(2, 2) : -1; two >= 0) {
+    year = full_year(two);
+    date.has_short_year = true;
+    if (first >= 10 && named_month < 0)
+      date.year_first = days_since_1970(full_year(first), second, two, text);
+  }
   if (named_month > 0 || mark == '.') return either_way(year, second, first);  // 31.01.2024
-  return {days_since_1970(year, first, second, text), days_since_1970(year, second, first, text)};
+  date.readings = {days_since_1970(year, first, second, text),
+                   days_since_1970(year, second, first, text)};
+  return date;
 }
 
 }  // namespace
 
-Value read_value(std::string_view cell) {
+Value read_value(std::string_view cell, bool accounting) {
   if (cell.empty()) return {Value::Kind::missing};
   if (cell.size() > kLongestValue) return {};
   if (const std::optional<Value> number = read_short_decimal(cell)) return *number;
   const std::string text = plain_punctuation(cell);
+  if (accounting)
+    if (Value amount = read_accounting(text); amount.kind == Value::Kind::number) return amount;
   std::string lower = text;
   for (char& byte : lower) byte = byte >= 'A' && byte <= 'Z' ? static_cast<char>(byte + 32) : byte;
 
@@ -237,8 +269,8 @@ Value read_value(std::string_view cell) {
     const bool missing = std::count(std::begin(kMissing), std::end(kMissing), lower) > 0;
     return {missing ? Value::Kind::missing : Value::Kind::text};
   }
-  const auto days = read_date({lower});
-  return days[0] || days[1] ? Value{Value::Kind::date, days} : read_number(text);
+  const Value date = read_date({lower});
+  return date.readings[0] || date.readings[1] ? date : read_number(text);
 }
 
 }  // namespace lockstep::apps::table

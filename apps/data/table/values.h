@@ -17,6 +17,9 @@ struct Value {
   Kind kind = Kind::text;
   std::array<std::optional<double>, 2> readings;  // By convention. Dates are days since 1970.
   std::string unit;                               // Written beside a number: "$", "%", "kg".
+  // For a date such as 24/01/31: that its year has two digits, and the days if the year is first.
+  bool has_short_year = false;
+  std::optional<double> year_first;
 
   bool is_ambiguous() const { return readings[0] && readings[1] && readings[0] != readings[1]; }
   // The convention that this cell proves, if it has one reading only.
@@ -26,6 +29,7 @@ struct Value {
   }
 };
 
-Value read_value(std::string_view cell);
+// `accounting` admits a spreadsheet's $(5.00) and $-, which are -5 and 0.
+Value read_value(std::string_view cell, bool accounting = true);
 
 }  // namespace lockstep::apps::table

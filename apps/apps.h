@@ -1,0 +1,20 @@
+#pragma once
+
+// The readers and models of the `lockstep` command, for programs that link lockstep::apps. These
+// headers, and those that they include, are the installed ones.
+
+#include "apps/data/arrays.h"
+#include "apps/data/encoding.h"
+#include "apps/data/holdout.h"
+#include "apps/data/source.h"
+#include "apps/data/table/encode.h"
+#include "apps/data/text/text_data.h"
+#include "apps/data/text/tokenizer.h"
+#include "apps/models/cnn.h"
+#include "apps/models/gpt/folder.h"
+#include "apps/models/gpt/sampling.h"
+#include "apps/models/gpt/weights.h"
+#include "apps/models/mlp.h"
+#include "apps/models/task.h"
+#include "apps/models/toy.h"
+#include "apps/models/trained.h"
