@@ -69,6 +69,14 @@ Tensor elu(const Tensor& x, double alpha = 1);
 Tensor normalize(const Tensor& x, const NormalizeOptions& options = {});
 // Over the last dimension. The weight may be undefined.
 Tensor rms_norm(const Tensor& x, const Tensor& weight = {}, double eps = 0x1p-23);
+// silu(gate) * up, in one pass. The two have the same shape.
+Tensor swiglu(const Tensor& gate, const Tensor& up);
+
+// ---- Positions
+
+// Rotary position embedding, as Llama's: turns each pair of elements i and i + depth / 2 of
+// x [batch, position, heads, depth] by the angle whose cosine and sine are at [position, i].
+Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin);
 
 // ---- Convolutions. The bias may be undefined.
 

@@ -1,3 +1,5 @@
+#include "lockstep/autograd/detail/norms.h"
+
 #include "lockstep/autograd/detail/op.h"
 #include "lockstep/autograd/fast/ops.h"
 
@@ -8,7 +10,8 @@ using namespace detail;
 
 // Normalizes `input`, or with a residual their sum, which is returned first.
 std::array<Tensor, 2> normalize(const char* op, const Tensor& input, const Tensor& residual,
-                                const Tensor& weight, const Tensor& bias, double eps) {
+                                const Tensor& weight, const Tensor& bias, double eps,
+                                bool centres = true) {
   const kernels::Rows rows = rows_of(op, input);
   LOCKSTEP_REQUIRE(rows.width > 0, "{}: the last dimension of {} is empty", op,
                    raw::describe(input));
@@ -18,7 +21,8 @@ std::array<Tensor, 2> normalize(const char* op, const Tensor& input, const Tenso
   const Tensor y = empty_like(x), moments = empty({2, rows.count}, DType::f32, x.device());
   const auto norm_with = [=](const Tensor& scale, const Tensor& shift) {
     return kernels::LayerNorm{rows,          static_cast<float>(eps), floats(scale),
-                              floats(shift), floats(moments),         floats(moments) + rows.count};
+                              floats(shift), floats(moments),         floats(moments) + rows.count,
+                              centres};
   };
   Tensor sum = r.defined() ? empty_like(x) : Tensor();
   if (rows.count > 0)
@@ -37,7 +41,8 @@ std::array<Tensor, 2> normalize(const char* op, const Tensor& input, const Tenso
     kernels::run(dy.device(), &Table::layer_norm_backward, norm_with(*w, {}), floats(*x),
                  floats(raw::contiguous(dy)), targets[0], targets[1], targets[2]);
   };
-  return {sum, record("layer_norm", y, {r.defined() ? sum : input, weight, bias}, backward)};
+  return {sum, record(centres ? "layer_norm" : op, y, {r.defined() ? sum : input, weight, bias},
+                      backward)};
 }
 
 }  // namespace
@@ -55,6 +60,10 @@ std::array<Tensor, 2> add_layer_norm(const Tensor& x, const Tensor& residual, co
   }
   const Tensor sum = x + residual;
   return {sum, layer_norm(sum, weight, bias, eps)};
+}
+
+Tensor detail::rms_norm(const Tensor& x, const Tensor& weight, double eps) {
+  return normalize("rms_norm", x, {}, weight, {}, eps, /*centres=*/false)[1];
 }
 
 Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,

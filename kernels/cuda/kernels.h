@@ -16,6 +16,7 @@ void add_indexing(Table& table);
 void add_softmax(Table& table);
 void add_layer_norm(Table& table);
 void add_attention(Table& table);
+void add_transformer(Table& table);
 void add_conv(Table& table);
 void add_pool(Table& table);
 void add_update(Table& table);

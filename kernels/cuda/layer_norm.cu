@@ -10,7 +10,12 @@ LOCKSTEP_DEVICE Quad<float> load_or(const float* data, int64_t column, int64_t l
                          : Quad<float>{{absent, absent, absent, absent}};
 }
 
-// `origin` is the row's first element. Beyond the row, the quad gets zeros.
+// What is subtracted from a row before its mean is.
+LOCKSTEP_DEVICE float origin_of(const LayerNorm& norm, float first) {
+  return norm.centres ? first : 0;
+}
+
+// Beyond the row, the quad gets zeros.
 LOCKSTEP_DEVICE Quad<float> centred(Quad<float> x, int64_t left, float origin, float mean) {
   for (int i = 0; i < 4; ++i) x[i] = i < left ? x[i] - origin - mean : 0;
   return x;
@@ -22,9 +27,10 @@ LOCKSTEP_KERNEL layer_norm_kernel(LayerNorm norm, Team team, const float* x, con
   const float* input = residual != nullptr ? sum : x;
   for (const int64_t row : jobs(norm.rows.count, team.size)) {
     const int64_t start = row * width;
-    const float origin = residual != nullptr ? x[start] + residual[start] : x[start];
+    const float origin =
+        origin_of(norm, residual != nullptr ? x[start] + residual[start] : x[start]);
     RunningSum total{0};
-    for (const int64_t column : team.quads(width)) {
+    for (const int64_t column : team.quads(norm.centres ? width : 0)) {
       Quad<float> quad = load(x + start + column, width - column);
       if (residual != nullptr) {
         const Quad<float> added = load(residual + start + column, width - column);
@@ -75,7 +81,7 @@ struct NormalizedQuad {
     const int64_t at = row * norm.rows.width + column, left = norm.rows.width - column;
     const float mean = norm.mean[row], inverse_std = norm.inverse_std[row];
     const Quad<float> weight = load_or(norm.weight, column, left, 1);
-    value = centred(load(x + at, left), left, x[at - column], mean);
+    value = centred(load(x + at, left), left, origin_of(norm, x[at - column]), mean);
     gradient = load(dy + at, left);
     for (int i = 0; i < 4; ++i) {
       value[i] *= inverse_std;
@@ -98,7 +104,7 @@ LOCKSTEP_KERNEL layer_norm_backward_kernel(LayerNorm norm, Team team, const floa
       own.take(terms);
     }
     const FloatPair sums = team.reduce<op::Add>(own.value);
-    const float shift = sums.first / static_cast<float>(width);
+    const float shift = norm.centres ? sums.first / static_cast<float>(width) : 0;
     const float slope = sums.second / static_cast<float>(width);
     const float inverse_std = norm.inverse_std[row];
     for (const int64_t column : team.quads(width)) {
@@ -117,7 +123,8 @@ struct ReadAffineGradients {
 
   LOCKSTEP_DEVICE FloatPair operator()(int64_t, int64_t row, int64_t column) const {
     const int64_t at = row * norm.rows.width + column;
-    return {dy[at] * ((x[at] - x[at - column] - norm.mean[row]) * norm.inverse_std[row]), dy[at]};
+    const float origin = origin_of(norm, x[at - column]);
+    return {dy[at] * ((x[at] - origin - norm.mean[row]) * norm.inverse_std[row]), dy[at]};
   }
 };
 

@@ -258,7 +258,7 @@ const Backend* start_gpu() {
   static Table table{};
   for (const auto add : {add_elementwise, add_reductions, add_gemm, add_indexing, add_softmax,
                          add_layer_norm, add_attention, add_conv, add_pool, add_update, add_noise,
-                         add_sort, add_lstm, add_batch_norm}) {
+                         add_sort, add_lstm, add_batch_norm, add_transformer}) {
     add(table);
   }
   auto* runtime = new CudaRuntime;

@@ -116,6 +116,14 @@ struct LayerNorm {
   // Per row: written by forward, read by backward. The mean is that of the row less its first
   // element, so that a large one costs no accuracy, and a constant row gives exactly 0.
   float *mean, *inverse_std;
+  bool centres = true;  // If false it is RMSNorm: the mean is 0, and there is no residual.
+};
+
+// x is [batch, positions, heads, 2 pairs]. Elements i and i + pairs of a head turn together.
+struct Rotary {
+  int64_t batch, positions, heads, pairs;
+  const float *cos, *sin;  // [positions, pairs]
+  float direction;         // 1, or -1 to turn back, which is the backward pass.
 };
 
 // In batch_norm.h.
@@ -226,6 +234,12 @@ struct Table {
   void (*batch_norm_backward)(C, const BatchNorm&, const float* x, const float* y, const float* dy,
                               float* dweights, float* dbiases, Output dx, Output dresidual);
   void (*running_average)(C, const RunningAverage&);
+
+  void (*rotary)(C, const Rotary&, const float* x, Output y);
+  // y = silu(gate) up
+  void (*swiglu)(C, int64_t count, const float* gate, const float* up, float* y);
+  void (*swiglu_backward)(C, int64_t count, const float* gate, const float* up, const float* dy,
+                          Output dgate, Output dup);
 
   void (*attention)(C, const Attention&);
   // Overwrites dq, dk and dv.

@@ -1,6 +1,7 @@
 // Activations and normalizations, composed from the ops.
 #include <cmath>
 
+#include "lockstep/autograd/detail/norms.h"
 #include "lockstep/autograd/detail/op.h"
 #include "lockstep/nn/functional.h"
 
@@ -36,10 +37,8 @@ Tensor normalize(const Tensor& x, const NormalizeOptions& options) {
 }
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
-  const int64_t width = lockstep::detail::rows_of("rms_norm", x).width;
-  lockstep::detail::dense_vector("rms_norm", "weight", weight, width, x);
-  const Tensor y = x / sqrt(mean(pow(x, 2), -1, true) + eps);
-  return weight.defined() ? y * weight : y;
+  if (lockstep::detail::rows_of("rms_norm", x).width == 0) return x.clone();
+  return lockstep::detail::rms_norm(x, weight, eps);
 }
 
 }  // namespace lockstep::nn::functional

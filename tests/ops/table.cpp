@@ -180,6 +180,8 @@ const std::vector<OpRow>& op_table() {
       ROW(normalize, F::normalize(x[0])),
       ROW(normalize_p, F::normalize(x[0], {.p = 1, .dim = -1})),
       ROW(rms_norm, F::rms_norm(x[0], x[1])),
+      ROW(swiglu, F::swiglu(x[0], x[1]) + F::swiglu(x[1], x[1])),
+      ROW(rotary, F::rotary(x[0], x[1], x[2])),
       ROW(conv1d, F::conv1d(x[0], x[1], x[2])),
       ROW(conv1d_options,
           F::conv1d(x[0], x[1], {}, {.stride = 2, .padding = 1, .dilation = 3, .groups = 2})),

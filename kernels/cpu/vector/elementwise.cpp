@@ -132,6 +132,7 @@ void add_vector_kernels(Table& table) {
   add_gemm_kernel(table);
   add_row_kernels(table);
   add_attention_kernels(table);
+  add_transformer_kernels(table);
   add_conv_kernels(table);
   add_pool_kernels(table);
   add_lstm_kernels(table);

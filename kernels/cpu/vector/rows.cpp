@@ -75,22 +75,26 @@ void cross_entropy_backward(const Context&, Rows rows, const float* logits, cons
   });
 }
 
+// What is subtracted from a row before its mean is.
+LOCKSTEP_INLINE Vec origin_of(const LayerNorm& norm, float first) {
+  return Vec(norm.centres ? first : 0.f);
+}
+
 void layer_norm(const Context&, const LayerNorm& norm, const float* x, const float* residual,
                 float* sum, float* y) {
   const int64_t width = norm.rows.width;
   const float *weight = norm.weight, *bias = norm.bias;
   each_row(norm.rows.count, 2 * width, [&](int64_t row) {
     const int64_t start = row * width;
-    const Vec origin(residual != nullptr ? x[start] + residual[start] : x[start]);
+    const Vec origin = origin_of(norm, residual != nullptr ? x[start] + residual[start] : x[start]);
     const float mean =
-        sum_over(width,
-                 [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-                   Vec value = lanes.get(x + start + i);
-                   if (residual != nullptr)
-                     lanes.set(sum + start + i, value = value + lanes.get(residual + start + i));
-                   return value - origin;
-                 }) /
-        static_cast<float>(width);
+        !norm.centres ? 0 : sum_over(width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
+                              Vec value = lanes.get(x + start + i);
+                              if (residual != nullptr)
+                                lanes.set(sum + start + i,
+                                          value = value + lanes.get(residual + start + i));
+                              return value - origin;
+                            }) / static_cast<float>(width);
     const float* in = (residual != nullptr ? sum : x) + start;
     const float squares = sum_over(width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
       const Vec centred = lanes.get(in + i) - origin - Vec(mean);
@@ -112,7 +116,8 @@ void layer_norm_input_gradient(const LayerNorm& norm, const float* x, const floa
   const float* weight = norm.weight;
   each_row(norm.rows.count, 2 * width, [&](int64_t row) {
     const int64_t start = row * width;
-    const Vec origin(x[start]), mean(norm.mean[row]), inverse_std(norm.inverse_std[row]);
+    const Vec origin = origin_of(norm, x[start]), mean(norm.mean[row]),
+              inverse_std(norm.inverse_std[row]);
     const auto normalized = [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
       return (lanes.get(x + start + i) - origin - mean) * inverse_std;
     };
@@ -120,7 +125,7 @@ void layer_norm_input_gradient(const LayerNorm& norm, const float* x, const floa
       const Vec gradient = lanes.get(dy + start + i);
       return weight != nullptr ? gradient * lanes.get(weight + i) : gradient;
     };
-    const Vec shift(sum_over(width, scaled) / static_cast<float>(width));
+    const Vec shift(norm.centres ? sum_over(width, scaled) / static_cast<float>(width) : 0.f);
     const Vec slope(
         sum_over(width, [&](int64_t i, auto lanes)
                             LOCKSTEP_LOOP { return scaled(i, lanes) * normalized(i, lanes); }) /
@@ -142,7 +147,8 @@ void add_parameter_gradients(const LayerNorm& norm, const float* x, const float*
       for (int64_t row = first; row < lesser(first + kRowsAtOnce, end); ++row) {
         const int64_t at = row * width + block.column + i;
         const Vec gradient = lanes.get(dy + at);
-        const Vec centred = lanes.get(x + at) - Vec(x[row * width]) - Vec(norm.mean[row]);
+        const Vec centred =
+            lanes.get(x + at) - origin_of(norm, x[row * width]) - Vec(norm.mean[row]);
         weight_sum = multiply_add(gradient, centred * Vec(norm.inverse_std[row]), weight_sum);
         bias_sum = bias_sum + gradient;
       }

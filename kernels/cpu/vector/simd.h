@@ -225,6 +225,7 @@ void add_reduce_kernels(Table& table);
 void add_gemm_kernel(Table& table);
 void add_row_kernels(Table& table);
 void add_attention_kernels(Table& table);
+void add_transformer_kernels(Table& table);
 void add_conv_kernels(Table& table);
 void add_pool_kernels(Table& table);
 void add_lstm_kernels(Table& table);
