@@ -17,7 +17,8 @@ constexpr int kMaxLocalRanks = 1024;
 //
 // The first process executes the program again once per rank, supervises, and gets the job's exit
 // code. The ranks get nothing and go on; so does a lone process when `nproc` is 1. Under another
-// launcher it starts nothing, and throws if `nproc` contradicts that launcher.
+// launcher it starts nothing, and throws if `nproc` contradicts that launcher. The
+// one task of `srun -n1` counts as a lone process.
 std::optional<int> launch(int nproc, char** argv);
 
 // Whether this process was given a rank: by Lockstep, torchrun, mpirun, srun, or by hand.

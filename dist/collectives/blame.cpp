@@ -27,10 +27,15 @@ Failure cause_of(const LinkLost& lost, int rank, GroupState& state) {
   auto deserter = status.sequence != 0 ? state.deserter_from(status.sequence) : std::nullopt;
   if (!deserter) deserter = state.departure_of(lost.peer);
   if (deserter) return desertion(*deserter, rank, status);
-  return {fmt::format("rank {} lost rank {} in {}: {}. Check that it is running, and that no "
-                      "firewall stands between the two.",
-                      rank, lost.peer, current_call(status), lost.cause),
-          lost.peer};
+  const std::string text = fmt::format(
+      "rank {} lost rank {} in {}: {}. Check that it is running, and that no firewall stands "
+      "between the two.",
+      rank, lost.peer, current_call(status), lost.cause);
+  // While rank 0 watches, a death would have been announced by now.
+  if (state.departure_of(0)) return {text, lost.peer};
+  return {.text = fmt::format("{} failed: {}", name_link(rank, lost.peer), text),
+          .culprit = lost.peer,
+          .other_end = rank};
 }
 
 }  // namespace

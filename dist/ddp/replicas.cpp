@@ -32,6 +32,12 @@ struct Disagreement {
     }
     return odd;
   }
+
+  // All ranks are about to throw, and the first to exit is no more at fault than the rest.
+  void blame_odd_ranks() const {
+    const std::vector<int> odd = odd_ranks();
+    note_peer_failure(odd.size() < values.size() ? name_ranks(odd) : "");
+  }
 };
 
 std::optional<Disagreement> first_disagreement(const Entries& own, const ProcessGroup& group) {
@@ -76,6 +82,7 @@ void require_same_model(const NamedTensors& parameters, const NamedTensors& buff
     layout.push_back(fmt::format("buffer '{}' {}", name, raw::describe(value)));
   }
   if (const auto found = first_disagreement(layout, group)) {
+    found->blame_odd_ranks();
     fail(
         "the ranks built different models. The first tensor that differs:\n{}\n"
         "Every rank must add the same parameters in the same order.",
@@ -96,6 +103,7 @@ void check_replicas(const NamedTensors& parameters, const ProcessGroup& group) {
   const auto found = first_differing(parameters, group);
   if (!found) return;
 
+  found->blame_odd_ranks();
   const std::vector<int> odd = found->odd_ranks();
   fail(
       "the replicas have drifted apart: '{}' differs {} {}:\n{}\n"
@@ -115,6 +123,7 @@ std::optional<std::string> differing_buffer(const nn::Module& model, const Proce
 void require_same_batches(int64_t batches, const ProcessGroup& group) {
   if (group.world_size() == 1) return;
   if (const auto found = first_disagreement({fmt::format("batch {}", batches)}, group)) {
+    found->blame_odd_ranks();
     fail(
         "the ranks' loaders are at different places, so their shares do not make up one batch:\n"
         "{}\nCall next() and seek() on all ranks alike, or on a loader of its own.",
@@ -148,7 +157,7 @@ void on_rank_zero(const ProcessGroup& group, const std::function<void()>& work) 
     result = {true, dynamic_cast<const InputError*>(&error) != nullptr, error.what()};
   }
   result = gather_values(group, result).front();
-  if (result.failed && group.rank() != 0) note_peer_failure();
+  if (result.failed && group.rank() != 0) note_peer_failure("rank 0");
   if (result.is_bad_input) throw InputError(result.error);
   if (result.failed) throw Error("rank 0: " + result.error);
 }

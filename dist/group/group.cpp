@@ -13,7 +13,7 @@ Group::Group(const Settings& settings)
   Connections connections = meet(settings, make_mpi_store);
   const std::vector<Peer> peers = connections.peers;
   mesh_.emplace(settings.rank, peers, connections.session, settings.backend != Backend::tcp,
-                state_);
+                settings.timeout, state_);
   queue_.emplace(settings, state_, *mesh_);
   if (Tracing::is_wanted(settings)) tracing_.emplace(info_, state_, connections);
   Monitor::Handlers handlers{{Dial::kType, std::bind_front(&Mesh::answer, &*mesh_)}};

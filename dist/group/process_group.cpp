@@ -114,6 +114,7 @@ void Work::wait() const {
 bool Work::test() const { return !call_ || group_->queue().test(*call_); }
 
 ProcessGroup init_process_group(const Options& options) {
+  detail::reserve_standard_streams();
   return ProcessGroup(std::make_shared<detail::Group>(read_settings(options)));
 }
 

@@ -55,12 +55,12 @@ void isolate_gpu(Environment& variables, int local_rank) {
 
 MasterAddress choose_master_address(const Job& job) {
   MasterAddress master;
-  master.address = job.master_addr;
+  master.address = unwrapped(job.master_addr);
   master.port = job.master_port;
   if (job.nnodes == 1) {
     master.run_id = random_secret();
     master.token = random_secret();
-    const std::string& address = job.master_addr;
+    const std::string address = master.address;
     if (address.empty() || address == "localhost" || address == "127.0.0.1") {
       reserve_loopback_port(master);
     }

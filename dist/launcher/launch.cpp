@@ -51,8 +51,11 @@ bool under_launcher() { return !read_settings().launcher.empty(); }
 
 std::optional<int> launch(int nproc, char** argv) {
   const Settings settings = read_settings();
-  if (!settings.launcher.empty()) check_against_launcher(nproc, settings);
-  if (!settings.launcher.empty() || nproc == 1) return std::nullopt;
+  // `srun -n1` is how one starts any program on a cluster.
+  const bool is_rank =
+      !settings.launcher.empty() && !(settings.launcher == "srun" && settings.world_size == 1);
+  if (is_rank) check_against_launcher(nproc, settings);
+  if (is_rank || nproc == 1) return std::nullopt;
   Job job{.nproc = nproc, .tag_output = false};
   for (char** word = argv; *word != nullptr; ++word) job.command.emplace_back(*word);
   check_job(job);

@@ -3,6 +3,8 @@
 #include <csignal>
 #include <limits>
 
+#include "lockstep/dist/launcher/exit_watch.h"
+#include "lockstep/dist/launcher/other_machines.h"
 #include "lockstep/dist/os/signals.h"
 #include "lockstep/kernels/detail/check.h"
 
@@ -47,6 +49,7 @@ class Attempt {
         ask_to_stop(SIGTERM, std::min(job_.grace_seconds, kGraceAfterFailureSeconds));
       }
       if (clock_.now() >= kill_at_) kill_the_rest();
+      if (!asked_to_stop_) exit_watch_.check(workers_, children_, console_, clock_.now());
     }
     return history_;
   }
@@ -59,7 +62,9 @@ class Attempt {
     for (const Worker& worker : workers_) worker.watch_with(poller_);
     const double seconds = std::min(terminate_at_, kill_at_) - clock_.now();
     // The clock leaves out long gaps, so it must be read often while a deadline runs.
-    poller_.wait(seconds == kNoDeadline ? 60 : std::min(seconds, kTickSeconds));
+    poller_.wait(seconds == kNoDeadline && !exit_watch_.is_counting()
+                     ? 60
+                     : std::min(seconds, kTickSeconds));
     for (Worker& worker : workers_) worker.receive(poller_);
     console_.flush(/*wait=*/false);
   }
@@ -115,6 +120,7 @@ class Attempt {
   MasterAddress master_ = choose_master_address(job_);
   std::deque<Worker> workers_;
   History history_;
+  ExitWatch exit_watch_;
   Poller poller_;
   AwakeClock clock_;
   bool asked_to_stop_ = false;
@@ -123,13 +129,13 @@ class Attempt {
   double kill_at_ = kNoDeadline;
 };
 
-int run_attempts(const Job& job, const Program& program, Console& console) {
+Verdict run_attempts(const Job& job, const Program& program, Console& console) {
   SignalQueue signals;
   for (int restarts = 0;; ++restarts) {
     Attempt attempt(job, program, restarts, signals, console);
-    const Verdict verdict = judge(attempt.finish());
+    Verdict verdict = judge(attempt.finish());
     console.write(/*is_error=*/true, verdict.report);
-    if (!verdict.worth_restarting || restarts == job.max_restarts) return verdict.code;
+    if (!verdict.worth_restarting || restarts == job.max_restarts) return verdict;
     console.notice(fmt::format("restart {} of {}", restarts + 1, job.max_restarts));
   }
 }
@@ -137,19 +143,23 @@ int run_attempts(const Job& job, const Program& program, Console& console) {
 }  // namespace
 
 int supervise(const Job& job, const Program& program) {
+  reserve_standard_streams();
   Console console;
-  int code = 0;
+  const OtherMachines others(job);
+  Verdict verdict;
   try {
-    code = run_attempts(job, program, console);
-  } catch (...) {
+    verdict = run_attempts(job, program, console);
+  } catch (const std::exception& error) {
     console.flush(/*wait=*/true);
+    others.tell_of(error);
     throw;
   }
   // The ranks are gone and our handlers with them, so a signal can end this wait.
   if (console.error() != std::errc::broken_pipe) console.flush(/*wait=*/true);
-  LOCKSTEP_REQUIRE(code != 0 || !console.error(), "the ranks' output was lost: {}",
+  others.tell_of(verdict);
+  LOCKSTEP_REQUIRE(verdict.code != 0 || !console.error(), "the ranks' output was lost: {}",
                    console.error().message());
-  return code;
+  return verdict.code;
 }
 
 }  // namespace lockstep::dist::detail

@@ -29,6 +29,8 @@ struct Verdict {
   int code = 0;
   bool worth_restarting = false;
   std::string report;  // For standard error: whole lines, with the cause last.
+  std::string cause;   // In short, for the other machines. Empty if they need not hear of it.
+  bool went_unnoticed = false;  // By the ranks of other machines, since they had not met.
 };
 
 // Whether the rank caught a stop signal and left in good order, as Trainer does after saving.

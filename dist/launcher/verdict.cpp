@@ -45,13 +45,20 @@ std::string describe_bad_input(const History& history, const Ending& culprit) {
                 : fmt::format("error on rank {}: {}\n", culprit.rank, error);
 }
 
+std::string describe_end(const Ending& ending) {
+  if (!ending.how_stuck.empty()) return "was " + ending.how_stuck + ", and had to be killed";
+  return ending.signal != 0 ? "was killed by " + explain_signal(ending.signal)
+                            : fmt::format("exited with code {}", ending.code);
+}
+
 std::string describe_failure(const Ending& culprit) {
-  const std::string end = culprit.signal != 0 ? "was killed by " + explain_signal(culprit.signal)
-                                              : fmt::format("exited with code {}", culprit.code);
+  const ExitReport& report = culprit.report;
+  const bool is_witness = report.blames_peer && culprit.how_stuck.empty();
   std::string text = fmt::format(
-      "lockstep: rank {} {} (process {} on {})\n", culprit.rank,
-      culprit.report.blames_peer ? "reports why the job failed" : "failed first: it " + end,
-      culprit.pid, host_name());
+      "lockstep: rank {} {} (process {} on {}){}\n", culprit.rank,
+      is_witness ? "reports why the job failed" : "failed first: it " + describe_end(culprit),
+      culprit.pid, host_name(),
+      is_witness && !report.culprit.empty() ? ": the fault lies with " + report.culprit : "");
   if (!culprit.last_lines.empty()) text += "Its last output:\n";
   for (const std::string& line : culprit.last_lines) text += "  " + line + "\n";
   if (!culprit.report.error.empty()) text += "error: " + culprit.report.error + "\n";
@@ -87,7 +94,17 @@ Verdict judge(const History& history) {
   // As in `| head`: the reader has had enough.
   if (is_closed_pipe(culprit->signal) && !history.relays_output) return verdict;
   const bool bad_input = culprit->code == kBadInputCode;
-  verdict.worth_restarting = !bad_input && history.stop_signal == 0;
+  const ExitReport& report = culprit->report;
+  const bool has_no_job =
+      std::any_of(history.endings.begin(), history.endings.end(),
+                  [](const Ending& ending) { return ending.report.has_no_job; });
+  verdict.worth_restarting = !bad_input && history.stop_signal == 0 && !has_no_job;
+  if (history.stop_signal == 0 && !has_no_job) {
+    verdict.cause = report.error.empty()
+                        ? fmt::format("rank {} {}", culprit->rank, describe_end(*culprit))
+                        : fmt::format("rank {}: {}", culprit->rank, report.error);
+    verdict.went_unnoticed = !report.has_met && !report.blames_peer;
+  }
   verdict.report += bad_input && !culprit->report.error.empty()
                         ? describe_bad_input(history, *culprit)
                         : describe_failure(*culprit);

@@ -71,7 +71,8 @@ bool Worker::read_from(int source) {
   const std::string_view bytes(buffer, size.value_or(0));
   if (bytes.empty()) sources_[source] = Handle();
   if (source != kChannel) split_lines(source, bytes);
-  if (source == kChannel && received_.size() < kLongestExitReport) received_ += bytes;
+  if (source == kChannel && received_.size() < kLongestExitReport)
+    ending_.report = parse_exit_report(received_ += bytes);
   return !bytes.empty();
 }
 
@@ -114,7 +115,6 @@ std::optional<Ending> Worker::reap(Children& children) {
     if (source != kChannel) split_lines(source, "");
   }
   static_cast<ExitStatus&>(ending_) = *status;
-  ending_.report = parse_exit_report(received_);
   if (log_ && !ending_.report.error.empty()) log("error: " + ending_.report.error + '\n');
   return ending_;
 }

@@ -15,6 +15,7 @@ struct Ending : ExitStatus {
   int rank = 0, pid = 0;
   ExitReport report;
   std::deque<std::string> last_lines;
+  std::string how_stuck;  // If that is why the launcher killed it.
 };
 
 // One rank as the launcher sees it: a process, its output and its channel.
@@ -30,6 +31,10 @@ class Worker {
   void receive(const Poller& poller);
   // Once, when the process has ended.
   std::optional<Ending> reap(Children& children);
+  bool is_running() const { return running_; }
+  // As far as it is known yet.
+  const Ending& ending() const { return ending_; }
+  void note_stuck(std::string how) { ending_.how_stuck = std::move(how); }
 
  private:
   enum Source { kOut, kErr, kChannel, kSources };

@@ -45,7 +45,8 @@ class Coordinator final : public Role {
     if (auto status = packet.as<Status>()) {
       detector_.hear(peer, std::move(*status), now);
     } else if (const auto failure = packet.as<Failure>()) {
-      report({printable(failure->text, kLongestVerdict), failure->culprit, failure->is_mismatch},
+      report({printable(failure->text, kLongestVerdict), failure->culprit, failure->is_mismatch,
+              failure->other_end},
              now);
     } else if (auto goodbye = packet.as<Goodbye>()) {
       goodbye->rank = peer;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/transport/group_state.h"
@@ -143,6 +144,44 @@ std::optional<Failure> FailureDetector::disagreement(double now) {
       name_collective(*sequence), rank_table(rows))};
 }
 
+void FailureDetector::update_stalls() {
+  const auto before = std::exchange(stalls_, {});
+  for (int receiver = 0; receiver < std::ssize(ranks_); ++receiver) {
+    const Rank& rank = ranks_[receiver];
+    if (rank.has_left || rank.status.blocked_seconds <= 0) continue;
+    for (const LinkStatus& link : rank.status.links) {
+      if (!link.is_starved || link.peer < 0 || link.peer >= std::ssize(ranks_)) continue;
+      const std::vector<LinkStatus>& theirs = ranks_[link.peer].status.links;
+      const auto far_end = std::find_if(theirs.begin(), theirs.end(), [&](const LinkStatus& end) {
+        return end.peer == receiver;
+      });
+      if (far_end == theirs.end() || far_end->sent <= link.received) continue;
+      const auto known = before.find({link.peer, receiver});
+      const bool goes_on = known != before.end() && known->second.received == link.received;
+      stalls_[{link.peer, receiver}] = {link.received, far_end->sent - link.received,
+                                        goes_on ? known->second.since : rank.last_heard};
+    }
+  }
+}
+
+// A slow link is no broken one: any byte that arrives starts the count anew.
+std::optional<Failure> FailureDetector::broken_link(double now) const {
+  for (const auto& [ends, stall] : stalls_) {
+    const auto [sender, receiver] = ends;
+    if (timeout_ == 0 || ranks_[receiver].last_heard - stall.since <= timeout_) continue;
+    if (seems_silent(ranks_[sender], now) || seems_silent(ranks_[receiver], now)) continue;
+    return Failure{.text = fmt::format(
+                       "{} failed: {} has sent {} bytes that have not reached {} for {:g} s. "
+                       "Both still reach rank 0.\n{}\nCheck the route and any firewall between "
+                       "the two, and the MTU: a path may drop only large packets.",
+                       name_link(sender, receiver), introduce(sender, peers_[sender]),
+                       stall.missing, introduce(receiver, peers_[receiver]), timeout_, table(now)),
+                   .culprit = sender,
+                   .other_end = receiver};
+  }
+  return std::nullopt;
+}
+
 int FailureDetector::longest_blocked() const {
   const auto blocked = [](const Rank& rank) {
     return rank.has_left ? 0 : rank.status.blocked_seconds;
@@ -187,10 +226,14 @@ std::string FailureDetector::explain_circle(int rank) const {
   const bool has_message = std::any_of(circle.begin(), circle.end(), [&](int member) {
     return ranks_[member].status.sequence == 0;
   });
-  return fmt::format("\nIt looks like a deadlock: {} wait for each other. {}", name_ranks(circle),
-                     has_message ? "A send may wait for its recv, so swap data with exchange, and "
-                                   "put no collective between the two."
-                                 : "Their calls agree, so check the network between them.");
+  if (!has_message) {
+    return fmt::format("\nThe calls of {} agree, so check the network between them.",
+                       name_ranks(circle));
+  }
+  return fmt::format(
+      "\nIt looks like a deadlock: {} wait for each other. A send may wait for its "
+      "recv, so swap data with exchange, and put no collective between the two.",
+      name_ranks(circle));
 }
 
 std::string FailureDetector::describe_wait(int rank, double now) const {
@@ -204,6 +247,8 @@ std::string FailureDetector::describe_wait(int rank, double now) const {
 std::optional<Failure> FailureDetector::verdict(double now) {
   if (auto failure = silence(now)) return failure;
   if (auto failure = disagreement(now)) return failure;
+  update_stalls();
+  if (auto failure = broken_link(now)) return failure;
   const int waiter = longest_blocked();
   if (waiter < 0 || wait_limit_ == 0 || ranks_[waiter].status.blocked_seconds <= wait_limit_) {
     return std::nullopt;
@@ -220,6 +265,10 @@ std::optional<FailureDetector::Advice> FailureDetector::advice(double now) {
   const auto silent = [&](const Rank& rank) { return seems_silent(rank, now); };
   if (!notices_.is_due(seconds) || std::any_of(ranks_.begin(), ranks_.end(), silent))
     return std::nullopt;
+  // The verdict on that link is near, and says more.
+  for (const auto& [ends, stall] : stalls_) {
+    if (timeout_ > 0 && now - stall.since > timeout_ / 2) return std::nullopt;
+  }
 
   notices_.note_given(seconds);
   // The lowest waiting rank prints it: one copy, and most often where the job's output goes.

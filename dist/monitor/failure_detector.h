@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "lockstep/dist/settings.h"
@@ -40,7 +41,8 @@ class FailureDetector {
   void note_mismatch(const Failure& report, double now);
   Failure death(int rank) const;
 
-  // Once a heartbeat: a rank that is silent, calls that disagree, or a wait over the limit.
+  // Once a heartbeat: a rank that is silent, calls that disagree, a link that loses bytes, or a
+  // wait over the limit.
   std::optional<Failure> verdict(double now);
   // For a rank that has long waited for others that are alive.
   std::optional<Advice> advice(double now);
@@ -53,10 +55,18 @@ class FailureDetector {
     double last_heard = 0;
   };
 
+  // Bytes that one rank has sent, and that another waits for in vain.
+  struct Stall {
+    uint64_t received = 0, missing = 0;
+    double since = 0;
+  };
+
   bool seems_silent(const Rank& rank, double now) const;
   std::optional<Failure> silence(double now) const;
   std::optional<int64_t> disputed_sequence() const;
   std::optional<Failure> disagreement(double now);
+  void update_stalls();
+  std::optional<Failure> broken_link(double now) const;
   int longest_blocked() const;
   std::vector<int> awaited_by(int rank) const;
   std::vector<int> circle_of_waits(int rank) const;
@@ -68,6 +78,7 @@ class FailureDetector {
   std::vector<Rank> ranks_;
   std::optional<Failure> mismatch_;
   std::optional<double> dispute_began_;
+  std::map<std::pair<int, int>, Stall> stalls_;  // By sender and receiver.
   WaitNotices notices_;
 };
 

@@ -50,7 +50,8 @@ class Member final : public Role {
       state_.note_departure(*goodbye);
     } else if (const auto verdict = packet.as<Failure>()) {
       failure_is_known_ = true;
-      state_.fail({printable(verdict->text, kLongestVerdict), verdict->culprit});
+      state_.fail(
+          {printable(verdict->text, kLongestVerdict), verdict->culprit, 0, verdict->other_end});
     }
   }
 
@@ -69,6 +70,15 @@ class Member final : public Role {
                  introduce(peer, peers_[peer]), rank_, current_call(status)),
              peer});
       }
+    }
+    // A rank that left has closed its links, and ours should have shown that.
+    if (peer >= 0 && timeout_ > 0 && waited > timeout_ && state_.departure_of(peer)) {
+      return declare(
+          {.text = fmt::format("{} failed: rank {} has left, but its last bytes have not "
+                               "reached rank {} for {:g} s.",
+                               name_link(rank_, peer), peer, rank_, timeout_),
+           .culprit = peer,
+           .other_end = rank_});
     }
     const bool over_limit = wait_limit_ > 0 && waited > wait_limit_;
     if (!notices_.is_due(waited) && !over_limit) return;

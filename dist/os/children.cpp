@@ -117,6 +117,12 @@ std::optional<ExitStatus> Children::reap(int child) {
   return ExitStatus{0, WEXITSTATUS(status)};
 }
 
+bool Children::is_suspended(int child) const {
+  siginfo_t info{};
+  return waitid(P_PID, child, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 && info.si_pid == child &&
+         info.si_code == CLD_STOPPED;
+}
+
 void Children::signal(int number) const {
   ::kill(-guardian_, number);
   for (const pid_t child : unreaped_) {

@@ -31,6 +31,7 @@ class Children {
             const Environment& environment, bool reads_input, const Handle& out, const Handle& err);
   // Nothing until the child has ended.
   std::optional<ExitStatus> reap(int child);
+  bool is_suspended(int child) const;
   void signal(int number) const;
   // With the signal that we got, where that suits them too.
   void ask_to_stop(int number) const;

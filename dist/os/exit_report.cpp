@@ -3,10 +3,13 @@
 #include <fmt/format.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
+
+#include "lockstep/dist/os/text.h"
 
 namespace lockstep::dist::detail {
 namespace {
@@ -14,6 +17,9 @@ namespace {
 // A record is its kind, its text and a zero byte.
 constexpr char kPeerRecord = 'P';
 constexpr char kErrorRecord = 'E';
+constexpr char kNoJobRecord = 'N';
+constexpr char kMeetingRecord = 'M';
+constexpr char kExitRecord = 'X';
 
 bool send_record(char kind, std::string_view text) {
   const char* address = std::getenv(kChannelVariable);
@@ -32,7 +38,17 @@ bool send_record(char kind, std::string_view text) {
 
 }  // namespace
 
-void note_peer_failure() noexcept { send_record(kPeerRecord, ""); }
+void note_peer_failure(std::string_view culprit) noexcept { send_record(kPeerRecord, culprit); }
+
+void note_no_job() noexcept { send_record(kNoJobRecord, ""); }
+
+void note_meeting(double timeout, double wait_limit) noexcept {
+  send_record(kMeetingRecord, fmt::format("{:.0f} {:.0f}", 1000 * timeout, 1000 * wait_limit));
+  static const pid_t rank_process = getpid();  // And not a fork of it.
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    if (getpid() == rank_process) send_record(kExitRecord, "");
+  });
+}
 
 bool send_error(std::string_view message) noexcept { return send_record(kErrorRecord, message); }
 
@@ -47,7 +63,24 @@ ExitReport parse_exit_report(std::string_view received) {
   ExitReport report;
   while (!received.empty()) {
     const std::string_view record = received.substr(0, received.find('\0'));
-    if (record.starts_with(kPeerRecord)) report.blames_peer = true;
+    if (record.starts_with(kPeerRecord)) {
+      report.blames_peer = true;
+      report.culprit = record.substr(1);
+    }
+    if (record.starts_with(kNoJobRecord)) report.has_no_job = true;
+    if (record.starts_with(kExitRecord)) report.is_exiting = true;
+    if (record.starts_with(kMeetingRecord)) {
+      const size_t space = std::min(record.find(' '), record.size());
+      const auto seconds = [](std::string_view milliseconds) {
+        return 1e-3 *
+               static_cast<double>(
+                   parse_integer(milliseconds.substr(milliseconds.empty() ? 0 : 1)).value_or(0));
+      };
+      report.has_met = true;
+      report.is_exiting = false;  // A script may run one program after another.
+      report.timeout = seconds(record.substr(0, space));
+      report.wait_limit = seconds(record.substr(space));
+    }
     if (record.starts_with(kErrorRecord)) {
       if (!report.error.empty()) report.error += '\n';
       report.error += record.substr(1);

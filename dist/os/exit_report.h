@@ -9,8 +9,13 @@ namespace lockstep::dist::detail {
 
 constexpr const char* kChannelVariable = "LOCKSTEP_LAUNCHER_CHANNEL";
 
-// In a rank: if it now fails, that is because of another rank, or of all together.
-void note_peer_failure() noexcept;
+// In a rank: if it now fails, that is because of another rank, or of all together. The culprit is
+// such as "rank 2", where it is known.
+void note_peer_failure(std::string_view culprit = "") noexcept;
+// In a rank: the job cannot form, and the other machines need not be told. A restart is in vain.
+void note_no_job() noexcept;
+// In a rank: it has met the others, with these limits in seconds. It will also tell when it exits.
+void note_meeting(double timeout, double wait_limit) noexcept;
 // In a rank: hands over the message. False if no launcher of ours takes it.
 bool send_error(std::string_view message) noexcept;
 
@@ -19,7 +24,9 @@ std::string channel_address(int descriptor);
 
 struct ExitReport {
   bool blames_peer = false;
-  std::string error;
+  std::string error, culprit;
+  bool has_no_job = false, has_met = false, is_exiting = false;
+  double timeout = 0, wait_limit = 0;
 };
 ExitReport parse_exit_report(std::string_view received);
 

@@ -47,6 +47,14 @@ Pipe::Pipe(bool of_sockets) {
   fcntl(ends[1], F_SETFD, FD_CLOEXEC);
 }
 
+void reserve_standard_streams() {
+  for (const int number : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    // The lowest free number is this one.
+    if (fcntl(number, F_GETFD) < 0)
+      open("/dev/null", number == STDERR_FILENO ? O_WRONLY : O_RDONLY);
+  }
+}
+
 const Handle& standard_stream(bool of_errors) {
   // Never destroyed, so never closed.
   static const auto* const streams = new std::pair(Handle(STDOUT_FILENO), Handle(STDERR_FILENO));

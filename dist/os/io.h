@@ -34,6 +34,9 @@ struct Pipe {
   Handle reader, writer;
 };
 
+// A standard stream that was closed would give its number to the next pipe, socket or file. This
+// puts a stand-in there. Writing to the one for standard output still fails.
+void reserve_standard_streams();
 const Handle& standard_stream(bool of_errors);
 // A pipe that is ready for writing takes this much at once.
 extern const size_t kPipeBytes;

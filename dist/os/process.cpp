@@ -47,7 +47,21 @@ ExitActions& exit_actions() {
 }  // namespace
 
 int process_id() { return getpid(); }
-int parent_process_id() { return getppid(); }
+
+int ancestor_without(const std::string& variable) {
+  for (int process = getppid();;) {
+    const std::string folder = fmt::format("/proc/{}/", process);
+    std::ifstream variables(folder + "environ");
+    bool has_it = false;
+    for (std::string entry; !has_it && std::getline(variables, entry, '\0');)
+      has_it = entry.starts_with(variable + "=");
+    const int parent = std::atoi(system_fact((folder + "status").c_str(), "PPid:").c_str());
+    if (!has_it || parent <= 0) return process;
+    process = parent;
+  }
+}
+
+bool shares_process_group_with(int process) { return process > 0 && getpgid(process) == getpgrp(); }
 
 std::string own_executable(const char* invoked_as) {
 #if defined(__linux__) && !defined(LOCKSTEP_PORTABLE)

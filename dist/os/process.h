@@ -9,7 +9,11 @@
 namespace lockstep::dist::detail {
 
 int process_id();
-int parent_process_id();
+// The nearest ancestor that was started without this variable. Where the system does not show
+// that, the parent.
+int ancestor_without(const std::string& variable);
+// A script keeps its commands in its own process group, and an interactive shell does not.
+bool shares_process_group_with(int process);
 std::string own_executable(const char* invoked_as);
 using Environment = std::map<std::string, std::string>;
 Environment own_environment();

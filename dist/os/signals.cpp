@@ -113,7 +113,7 @@ SignalQueue::SignalQueue() {
     struct sigaction old{};
     sigaction(number, nullptr, &old);
     if (number == SIGHUP && old.sa_handler == SIG_IGN) continue;  // Under nohup.
-    replace_handler(outside_queue, number, enqueue_signal, SA_NOCLDSTOP);
+    replace_handler(outside_queue, number, enqueue_signal, 0);
   }
   // Ranks inherit this. They are not in the terminal's foreground group, and would otherwise be
   // suspended without a word for reading from it, or under `stty tostop` for writing to it.

@@ -12,7 +12,7 @@ void with_signals_blocked(const std::function<void()>& work);
 // Poller waits for signals, exits and output alike.
 class SignalQueue {
  public:
-  static constexpr int kChildEnded = -1;
+  static constexpr int kChildEnded = -1;  // Or was suspended or woken.
 
   SignalQueue();
   ~SignalQueue();

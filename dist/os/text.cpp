@@ -61,6 +61,12 @@ std::string printable(std::string_view text, size_t limit) {
   return text.size() > limit ? safe + "..." : safe;
 }
 
+std::string unwrapped(std::string_view text) {
+  constexpr std::string_view kWrapping = " \t\r\n\"'";
+  text.remove_prefix(std::min(text.find_first_not_of(kWrapping), text.size()));
+  return std::string(text.substr(0, text.find_last_not_of(kWrapping) + 1));
+}
+
 std::vector<std::string> split_at_commas(const std::string& text) {
   std::vector<std::string> items;
   for (size_t start = 0, end = 0; !text.empty() && end != std::string::npos; start = end + 1) {

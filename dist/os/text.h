@@ -19,6 +19,9 @@ std::string rank_table(const std::vector<std::vector<std::string>>& rows);
 // Text from another process, cut to a length and safe to print on a terminal.
 std::string printable(std::string_view text, size_t limit = 200);
 
+// Without the spaces, line ends and quotes that a script or an env file may leave around a value.
+std::string unwrapped(std::string_view text);
+
 std::vector<std::string> split_at_commas(const std::string& text);
 
 // Empty if the variable is unset.

@@ -1,7 +1,10 @@
 // The side of rendezvous of every rank but 0.
+#include <algorithm>
+
 #include "lockstep/dist/os/exit_report.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/rendezvous/rendezvous.h"
+#include "lockstep/dist/rendezvous/withdrawal.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
 
@@ -12,6 +15,8 @@ namespace {
 constexpr double kConnectSeconds = 2;
 // Rank 0 knows who is missing, so it should be the first to give up.
 constexpr double kCoordinatorGraceSeconds = 5;
+constexpr double kHeadStartSeconds = 0.5;
+constexpr size_t kOtherHostsAtOnce = 8;
 
 class RendezvousClient : Rendezvous {
  public:
@@ -51,21 +56,31 @@ class RendezvousClient : Rendezvous {
 
   void require_time_left() {
     if (deadline.has_run_out()) {
+      note_peer_failure("rank 0");
       fail(
           "rank {} did not find rank 0 {} within {:g} s: {}. Check that rank 0 was started, with "
           "the same address and port. LOCKSTEP_RENDEZVOUS_TIMEOUT sets this limit",
           settings.rank, place(), deadline.limit(), obstacle_);
     }
     if (deadline.is_notice_due()) {
-      log_notice(
-          fmt::format("rank {} is waiting for rank 0 {}: {}", settings.rank, place(), obstacle_));
+      log_notice(fmt::format("rank {} is waiting for rank 0 {}: {}{}", settings.rank, place(),
+                             obstacle_, method.advice));
     }
   }
 
   std::vector<Address> named_addresses() {
     if (const auto fixed = fixed_address()) return {*fixed};
     obstacle_ = "that host name is unknown";
-    return Address::resolve(method.host, method.port);
+    std::vector<Address> addresses = Address::resolve(method.host, method.port);
+    // The first host is by far the likeliest, so it gets a head start.
+    const std::vector<std::string>& others = method.other_hosts;
+    if (deadline.elapsed() < kHeadStartSeconds) return addresses;
+    for (size_t i = 0; i < std::min(others.size(), kOtherHostsAtOnce); ++i) {
+      for (const Address& address :
+           Address::resolve(others[hosts_tried_++ % others.size()], method.port))
+        addresses.push_back(address);
+    }
+    return addresses;
   }
 
   std::vector<Address> published_addresses() {
@@ -109,13 +124,17 @@ class RendezvousClient : Rendezvous {
     obstacle_ =
         fmt::format("what listens on {} does not answer as this job's rank 0", address.to_string());
     channel_.send(connections.credentials);
-    // An old published address may by now belong to something that never answers.
+    // An old published address, or a host that is only a guess, may lead to something that never
+    // answers.
     const auto answer = channel_.await([&] {
       require_time_left();
+      if (!method.other_hosts.empty()) return deadline.elapsed() < give_up + kConnectSeconds;
       return !store || is_still_published();
     });
     if (!answer) return false;
+    if (const auto news = answer->as<Withdrawal>()) throw_withdrawal(*news);
     if (const auto refusal = answer->as<Refusal>()) {
+      note_no_job();
       fail<InputError>("rank {} was refused by rank 0 at {}: {}", settings.rank,
                        address.to_string(), printable(refusal->reason, 1024));
     }
@@ -126,15 +145,18 @@ class RendezvousClient : Rendezvous {
   Message expect(double seconds) {
     const std::optional<Packet> packet = channel_.await(for_at_most(seconds));
     if (auto message = packet ? packet->as<Message>() : std::nullopt) return std::move(*message);
-    note_peer_failure();
+    if (const auto news = packet ? packet->as<Withdrawal>() : std::nullopt) throw_withdrawal(*news);
     if (const auto failure = packet ? packet->as<Failure>() : std::nullopt) {
+      note_peer_failure(failure->culprit < 0 ? "" : name_ranks({failure->culprit}));
       throw Error(printable(failure->text, 4096));
     }
+    note_peer_failure("rank 0");
     fail("rank 0 {} before all ranks had met. Its own output may say why",
          channel_.is_open() ? "stopped answering" : "died");
   }
 
   Channel channel_;
+  size_t hosts_tried_ = 0;
   std::string obstacle_;  // Why the last attempt failed.
 };
 

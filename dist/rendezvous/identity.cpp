@@ -1,5 +1,6 @@
 // Which rank of how many this process is, as each launcher says it.
 #include "lockstep/dist/os/exit_report.h"
+#include "lockstep/dist/os/process.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/rendezvous/variables.h"
 #include "lockstep/kernels/detail/check.h"
@@ -20,11 +21,18 @@ Claim claim_from(const char* launcher, const char* rank, const char* size, const
           SettingValue::variable(local_rank), SettingValue::variable(local_size)};
 }
 
+// `srun --pty` gives task 0 a terminal. That task may be a rank, or a person's shell, whose
+// siblings have exited.
+bool is_typed_in_slurm_shell() {
+  if (environment("SLURM_PTY_PORT").empty() || environment("SLURM_PROCID") != "0") return false;
+  const int64_t task = parse_integer(environment("SLURM_TASK_PID")).value_or(0);
+  return environment("SLURM_STEP_NUM_TASKS") == "1" || task > INT32_MAX ||
+         !shares_process_group_with(static_cast<int>(task));
+}
+
 // An sbatch script has SLURM_PROCID and SLURM_NTASKS too, but only srun starts a step.
-// A lone task on a terminal is a person's shell, from `srun --pty` or salloc, and no rank either.
 Claim slurm_claim() {
-  if (environment("SLURM_STEP_NUM_TASKS") == "1" && !environment("SLURM_PTY_PORT").empty())
-    return {};
+  if (is_typed_in_slurm_shell()) return {};
   Claim claim = claim_from("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "");
   if (environment("SLURM_STEP_NUM_NODES") == "1") claim.local_world_size = claim.world_size;
   return claim;

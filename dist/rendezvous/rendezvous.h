@@ -32,6 +32,12 @@ struct PublishedAddress {
   auto fields() { return std::tie(nonce, machine, loopback, hosts, port); }
 };
 
+// The method's address, if it is a number or a name of loopback.
+std::optional<Address> numeric_address(const InitMethod& method);
+// Rank 0's listener, or none. A host name may mean another address here than it does elsewhere, and
+// an address that is not ours may be forwarded to us: both call for listening on every interface.
+Handle open_meeting_port(const std::optional<Address>& address, int port);
+
 struct Rendezvous {
   Rendezvous(const Settings& settings, MakeStore make_mpi_store);
 
@@ -45,6 +51,8 @@ struct Rendezvous {
   bool is_known_to_be_local() const { return settings.local_world_size == settings.world_size; }
   // The method's address, if no resolver is needed to know it.
   std::optional<Address> fixed_address() const;
+  // Throws InputError if the resolver knows none of the method's hosts.
+  void require_known_host();
   // Opens the port that takes dials, and notes it in `self`. `route` is this rank's end of its
   // connection to rank 0, or on rank 0 where it listens.
   void listen_for_dials(const Address& route, bool spans_machines);

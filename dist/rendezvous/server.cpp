@@ -1,10 +1,12 @@
 // Rank 0's side of rendezvous.
 #include <algorithm>
+#include <set>
 
 #include "lockstep/dist/os/exit_report.h"
 #include "lockstep/dist/os/process.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/rendezvous/rendezvous.h"
+#include "lockstep/dist/rendezvous/withdrawal.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
 
@@ -31,7 +33,7 @@ class RendezvousServer : Rendezvous {
       admit_ranks();
       exchange_rosters();
     } catch (const Error& error) {
-      for (Channel& channel : connections.channels) channel.send(Failure{error.what()});
+      for (Channel& channel : connections.channels) channel.send(Failure{error.what(), culprit_});
       throw;
     }
     return std::move(connections);
@@ -57,18 +59,19 @@ class RendezvousServer : Rendezvous {
     return keep_listener(listen_on(bound_socket(asked)), asked);
   }
 
-  // A host name may mean another address here than it does elsewhere, and an address that is not
-  // ours may be forwarded to us: both call for listening on every interface.
   void open_at_address() {
     const int port = method.port;
-    std::optional<Address> address = fixed_address();
+    const std::optional<Address> address = fixed_address();
     Handle listener = inherited_listener(port);
-    if (!listener && address) listener = listen_on(bound_socket(*address));
-    if (!listener && (!address || os::last_error() == std::errc::address_not_available)) {
-      address = Address::any(port);
-      listener = listen_on(bound_socket(*address));
+    if (!listener) listener = open_meeting_port(address, port);
+    keep_listener(std::move(listener), address.value_or(Address{method.host, port}));
+    if (address && address->host != address_.host &&
+        (address_.host == "::" || address_.host == "0.0.0.0")) {
+      log_notice(
+          fmt::format("{} is not an address of rank 0's machine. In case it is forwarded "
+                      "here, rank 0 listens on all interfaces",
+                      address->host));
     }
-    keep_listener(std::move(listener), address.value_or(Address()));
     if (!address_.is_loopback() && settings.token.empty()) {
       log_notice(
           fmt::format("rank 0 listens on {} without a token, so whoever can reach that port could "
@@ -107,6 +110,8 @@ class RendezvousServer : Rendezvous {
   void admit_ranks() {
     for (auto missing = missing_ranks(); !missing.empty(); missing = missing_ranks()) {
       if (deadline.has_run_out()) {
+        culprit_ = missing.size() == 1 ? missing[0] : -1;
+        note_peer_failure(name_ranks(missing));
         fail(
             "{} did not arrive {} within {:g} s, so only {} of {} ranks met. Check that every rank "
             "was started, with the same address, port and token. LOCKSTEP_RENDEZVOUS_TIMEOUT sets "
@@ -115,14 +120,18 @@ class RendezvousServer : Rendezvous {
             machines_.size());
       }
       if (deadline.is_notice_due()) {
-        log_notice(
-            fmt::format("rank 0 is waiting for {} to arrive {}", name_ranks(missing), place()));
+        log_notice(fmt::format("rank 0 is waiting for {} to arrive {}{}", name_ranks(missing),
+                               place(), method.advice));
       }
       if (store && published_.port == 0 && store->outside_access_requested()) {
         open_to_other_machines();
         store->publish(encode(published_));
       }
       serve_joins();
+      if (!withdrawal_) continue;
+      spread_withdrawal(*withdrawal_, connections.credentials, connections.acceptor,
+                        std::move(connections.channels), withdrawn_);
+      throw_withdrawal(*withdrawal_);
     }
   }
 
@@ -136,6 +145,7 @@ class RendezvousServer : Rendezvous {
       if (poller_.ready(channel.socket())) channel.receive();
     }
     for (Incoming& incoming : connections.acceptor.admit(poller_)) {
+      if (const auto news = screen_withdrawal(incoming, connections.credentials)) heed(*news);
       const auto join = screen_join(incoming, connections.credentials);
       if (!join) continue;
       Channel& seat = connections.channels[join->rank];
@@ -149,6 +159,17 @@ class RendezvousServer : Rendezvous {
       seat.send(Accept{});
       machines_[join->rank] = join->machine;
     }
+  }
+
+  // Unless the ranks of that machine are here: then its launcher was started twice.
+  void heed(const Withdrawal& news) {
+    for (int local = 0; local < news.ranks_per_machine; ++local) {
+      Channel& seat = connections.channels[news.machine * news.ranks_per_machine + local];
+      seat.receive();
+      if (seat.is_open()) return;
+    }
+    if (!withdrawal_) withdrawal_ = news;
+    withdrawn_.insert(news.machine);
   }
 
   void exchange_rosters() {
@@ -171,7 +192,8 @@ class RendezvousServer : Rendezvous {
     Channel& channel = connections.channels[rank];
     const auto packet = channel.await(for_at_most(settings.timeout));
     if (auto peer = packet ? packet->as<Peer>() : std::nullopt) return std::move(*peer);
-    note_peer_failure();
+    culprit_ = rank;
+    note_peer_failure(name_ranks({rank}));
     fail("rank {} arrived, but {} before the ranks had met. Its own output may say why", rank,
          channel.is_open() ? "gave no sign of life" : "died");
   }
@@ -181,6 +203,9 @@ class RendezvousServer : Rendezvous {
   Address address_;
   PublishedAddress published_;
   Poller poller_;
+  int culprit_ = -1;
+  std::optional<Withdrawal> withdrawal_;  // The first, and all machines that sent one.
+  std::set<int> withdrawn_;
 };
 
 }  // namespace

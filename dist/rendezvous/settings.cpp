@@ -88,8 +88,9 @@ void read_communication(const Options& options, Settings& settings) {
 }
 
 void read_rendezvous(const Options& options, Settings& settings) {
-  const SettingValue method =
+  SettingValue method =
       pick_setting(settings, "init_method", options.init_method, "LOCKSTEP_INIT_METHOD", "env://");
+  if (!method.text.starts_with("file://")) method.text = detail::unwrapped(method.text);
   if (method.text != "env://" && !detail::parse_init_method(method.text)) {
     method.refuse("env://, tcp://HOST:PORT (with an IPv6 host in brackets) or file://PATH");
   }

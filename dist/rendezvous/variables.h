@@ -36,12 +36,17 @@ struct InitMethod {
   std::string host;
   int port = 0;
   std::string path;
-  std::string job;  // Tells this job from another that derived the same port.
+  std::string job;                       // Tells this job from another that derived the same port.
+  std::vector<std::string> other_hosts;  // Where rank 0 may be, if not on `host`.
+  std::string advice;                    // For a rank that has long waited.
 };
 
 // Empty unless it is a valid tcp:// or file:// URL.
 std::optional<InitMethod> parse_init_method(const std::string& url);
-// The first of a list such as "n[01-03,07],gpu1"; empty if it is malformed.
+std::string without_brackets(const std::string& host);
+// The hosts of a list such as "n[01-03,07],gpu1", up to kMostRanks; none if it is malformed.
+std::vector<std::string> slurm_hosts(const std::string& list);
+// The first of them, or nothing.
 std::string first_slurm_host(const std::string& list);
 InitMethod choose_init_method(const Settings& settings);
 

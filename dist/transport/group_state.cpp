@@ -1,6 +1,9 @@
 #include "lockstep/dist/transport/group_state.h"
 
+#include <algorithm>
+
 #include "lockstep/dist/os/exit_report.h"
+#include "lockstep/dist/os/text.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "lockstep/kernels/detail/check.h"
 
@@ -16,6 +19,12 @@ std::string describe_exchange(const Signature& first, size_t sends, size_t recei
                      first.count, sends == 1 ? "to" : "from", first.root);
 }
 
+std::string name_culprit(const Failure& failure) {
+  if (failure.culprit < 0) return "";
+  return failure.other_end < 0 ? name_ranks({failure.culprit})
+                               : name_link(failure.culprit, failure.other_end);
+}
+
 }  // namespace
 
 // Setup's own collectives have negative numbers, so that the program's count from 1.
@@ -27,6 +36,11 @@ std::string current_call(const Status& status) {
   if (status.sequence < 0) return "rank setup";
   const std::string call = fmt::format("{} at {}", status.call, status.site);
   return status.sequence > 0 ? fmt::format("collective {}, {}", status.sequence, call) : call;
+}
+
+std::string name_link(int one, int other) {
+  return fmt::format("the link between ranks {} and {}", std::min(one, other),
+                     std::max(one, other));
 }
 
 void GroupState::enter(const Call& call) {
@@ -50,10 +64,18 @@ void GroupState::note_blocked_on(int peer) {
   if (!blocked_.exchange(true, std::memory_order_relaxed)) blocked_since_.reset();
 }
 
+std::shared_ptr<Traffic> GroupState::traffic_with(int peer) {
+  const std::lock_guard lock(mutex_);
+  return traffic_[peer] = std::make_shared<Traffic>();
+}
+
 Status GroupState::status(double now) {
   const std::lock_guard lock(mutex_);
   const bool blocked = calls_in_flight_ > 0 && blocked_.load(std::memory_order_relaxed);
   if (blocked && !blocked_since_) blocked_since_ = now;
+  std::vector<LinkStatus> links;
+  for (const auto& [peer, traffic] : traffic_)
+    links.push_back({peer, traffic->sent, traffic->received, traffic->is_starved});
   return {.step = activity::step.load(std::memory_order_relaxed),
           .sequence = call_.sequence,
           .finished = finished_,
@@ -63,7 +85,8 @@ Status GroupState::status(double now) {
           .site = describe(site_),
           .in_call = calls_in_flight_ > 0,
           .awaited = blocked ? awaited_ : -1,
-          .blocked_seconds = blocked ? now - *blocked_since_ : 0};
+          .blocked_seconds = blocked ? now - *blocked_since_ : 0,
+          .links = std::move(links)};
 }
 
 void GroupState::note_departure(const Goodbye& goodbye) {
@@ -101,7 +124,7 @@ void GroupState::fail(const Failure& failure) {
   if (failed()) return;
   failure_ = failure;
   // A rank that is blamed for its silence, and wakes to hear of it, has not failed by exiting.
-  if (failure.culprit != rank_ || !blames_itself_) note_peer_failure();
+  if (failure.culprit != rank_ || !blames_itself_) note_peer_failure(name_culprit(failure));
   failed_.store(true, std::memory_order_release);
   news_.notify_all();
   queue_waker_.wake();

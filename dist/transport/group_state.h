@@ -8,6 +8,7 @@
 
 #include "lockstep/dist/os/io.h"
 #include "lockstep/dist/transport/call.h"
+#include "lockstep/dist/transport/link.h"
 #include "lockstep/dist/wire/messages.h"
 
 namespace lockstep::dist::detail {
@@ -15,6 +16,9 @@ namespace lockstep::dist::detail {
 std::string name_collective(int64_t sequence);
 // "collective 41, all_reduce f32[10] at train.cpp:61"
 std::string current_call(const Status& status);
+
+// "the link between ranks 1 and 2"
+std::string name_link(int one, int other);
 
 // All that the queue and the monitor's thread tell each other: what this rank is doing, who has
 // left, and whether the job has failed.
@@ -29,6 +33,8 @@ class GroupState {
   // Between these the queue sleeps and nothing moves. The peer is -1 while a back end is awaited.
   void note_blocked_on(int peer);
   void note_moving() { blocked_.store(false, std::memory_order_relaxed); }
+  // For a new TCP link to count in.
+  std::shared_ptr<Traffic> traffic_with(int peer);
   // `now` is the monitor's clock.
   Status status(double now);
 
@@ -77,6 +83,7 @@ class GroupState {
   int64_t finished_ = 0;
   int awaited_ = -1;
   std::optional<double> blocked_since_;
+  std::map<int, std::shared_ptr<Traffic>> traffic_;
   std::map<int, Goodbye> departures_;
   std::optional<Goodbye> earliest_departure_;
   std::optional<Failure> report_;

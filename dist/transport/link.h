@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 
@@ -36,7 +37,14 @@ class Link {
   virtual void after_sleep(const Poller&) {}
 };
 
-std::unique_ptr<Link> make_tcp_link(int peer, Handle socket);
+// What a TCP link has carried. The monitors compare its two ends, to find a link that loses bytes.
+struct Traffic {
+  std::atomic<uint64_t> sent{0}, received{0};
+  std::atomic<bool> is_starved{false};
+};
+
+std::unique_ptr<Link> make_tcp_link(int peer, Handle socket,
+                                    std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>());
 std::unique_ptr<Link> make_shm_link(int rank, int peer, Handle socket,
                                     std::unique_ptr<SharedMemory> memory);
 

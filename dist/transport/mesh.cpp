@@ -1,5 +1,7 @@
 #include "lockstep/dist/transport/mesh.h"
 
+#include <algorithm>
+
 #include "lockstep/dist/os/process.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/kernels/detail/check.h"
@@ -8,18 +10,20 @@
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr double kDialSeconds = 30;
+// TCP repeats a lost first packet only after a second.
+constexpr double kShortestDialSeconds = 2;
 // An Acceptor drops a caller that is slow to speak, or that comes amid a flood.
 constexpr int kDialAttempts = 3;
 
 }  // namespace
 
 Mesh::Mesh(int rank, std::vector<Peer> peers, std::string session, bool share_memory,
-           GroupState& state)
+           double timeout, GroupState& state)
     : rank_(rank),
       peers_(std::move(peers)),
       session_(std::move(session)),
       share_memory_(share_memory),
+      timeout_(timeout > 0 ? std::max(timeout, kShortestDialSeconds) : 0),
       state_(state),
       links_(peers_.size()),
       ready_(peers_.size()) {}
@@ -38,17 +42,16 @@ Link* Mesh::dial(int peer) {
     }
   }
 
-  AwakeClock clock;
-  for (int attempt = 0; attempt < kDialAttempts && !state_.failed(); ++attempt) {
-    Channel channel(
-        connect_to(address, [&] { return !state_.failed() && clock.now() < kDialSeconds; }));
+  Deadline deadline(timeout_);
+  const auto keep_waiting = [&] { return !state_.failed() && !deadline.has_run_out(); };
+  for (int attempt = 0; attempt < kDialAttempts && keep_waiting(); ++attempt) {
+    Channel channel(connect_to(address, keep_waiting));
     if (!channel.is_open()) {
       const std::string cause = os::last_error().message();
       throw LinkLost{peer, fmt::format("cannot connect to {}: {}", address.to_string(), cause)};
     }
     channel.send(request);
-    // No deadline: a rank that does not answer sends no heartbeats either.
-    const auto answer = channel.await([&] { return !state_.failed(); });
+    const auto answer = channel.await(keep_waiting);
     const auto accept = answer ? answer->as<Accept>() : std::nullopt;
     if (!accept) continue;
     if (memory && accept->memory_problem.empty()) {
@@ -56,7 +59,7 @@ Link* Mesh::dial(int peer) {
       return install(peer, make_shm_link(rank_, peer, channel.release(), std::move(memory)));
     }
     if (memory) note_fallback(peer, printable(accept->memory_problem));
-    return install(peer, make_tcp_link(peer, channel.release()));
+    return install(peer, make_tcp_link(peer, channel.release(), state_.traffic_with(peer)));
   }
   throw LinkLost{peer, fmt::format("{} does not answer as that rank", address.to_string())};
 }
@@ -77,7 +80,7 @@ void Mesh::answer(Incoming& incoming) {
   incoming.channel.send(accept);
   Handle socket = incoming.channel.release();
   install(peer, memory ? make_shm_link(rank_, peer, std::move(socket), std::move(memory))
-                       : make_tcp_link(peer, std::move(socket)));
+                       : make_tcp_link(peer, std::move(socket), state_.traffic_with(peer)));
   state_.queue_waker().wake();
 }
 

@@ -12,7 +12,7 @@ namespace lockstep::dist::detail {
 // lower rank's monitor thread answers, whatever its program is doing.
 class Mesh {
  public:
-  Mesh(int rank, std::vector<Peer> peers, std::string session, bool share_memory,
+  Mesh(int rank, std::vector<Peer> peers, std::string session, bool share_memory, double timeout,
        GroupState& state);
 
   // Null while a higher rank has not dialed yet.
@@ -34,6 +34,7 @@ class Mesh {
   std::vector<Peer> peers_;
   std::string session_;
   bool share_memory_;
+  double timeout_;
   bool told_of_fallback_ = false;
   GroupState& state_;
   std::vector<std::unique_ptr<Link>> links_;

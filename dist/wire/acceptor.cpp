@@ -1,14 +1,20 @@
 #include "lockstep/dist/wire/acceptor.h"
 
+#include <algorithm>
+
 #include "lockstep/dist/os/text.h"
 #include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr size_t kMostPending = 256;
-constexpr int kAcceptsAtOnce = 64;
+constexpr size_t kMostPending = 256, kAcceptsAtOnce = 64;
 constexpr double kGreetingSeconds = 5;
+
+// Callers that have not spoken get only a small part of the process's file descriptors.
+size_t most_pending() {
+  return std::clamp<uint64_t>(os::open_file_limit().value_or(UINT64_MAX) / 8, 2, kMostPending);
+}
 
 // The token comes first, so that a stranger learns nothing about the job.
 std::string objection_to(const Join& join, const Join& ours) {
@@ -38,7 +44,8 @@ void Acceptor::watch_with(Poller& poller) const {
 }
 
 void Acceptor::accept_pending(const Handle& listener, double now) {
-  for (int i = 0; i < kAcceptsAtOnce; ++i) {
+  const size_t at_once = std::min(kAcceptsAtOnce, most_pending() / 2);
+  for (size_t i = 0; i < at_once; ++i) {
     Handle socket = accept_from(listener);
     if (socket) {
       pending_.push_back({Channel(std::move(socket)), now});
@@ -77,7 +84,7 @@ std::vector<Incoming> Acceptor::admit(const Poller& poller) {
   std::erase_if(pending_, [&](const Pending& pending) {
     return !pending.channel.is_open() || now - pending.arrival > kGreetingSeconds;
   });
-  while (pending_.size() > kMostPending) pending_.pop_front();
+  while (!pending_.empty() && pending_.size() > most_pending()) pending_.pop_front();
   return greeted;
 }
 

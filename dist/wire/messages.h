@@ -11,7 +11,7 @@ namespace lockstep::dist::detail {
 
 // Raise it with any change to this file, to a frame, to a gathered value or to the steps of an
 // algorithm.
-constexpr uint16_t kProtocolVersion = 2;
+constexpr uint16_t kProtocolVersion = 3;
 
 // ---- Handshakes
 
@@ -78,7 +78,28 @@ struct Roster {
   auto fields() { return std::tie(peers); }
 };
 
+// From a launcher that gives up, to rank 0 or to the launcher in its place, which passes it on as
+// the answer to a Join: the job cannot form.
+struct Withdrawal {
+  static constexpr uint16_t kType = 48;
+  std::string token;
+  int32_t world_size = 0, machine = 0, ranks_per_machine = 0;
+  uint8_t is_bad_input = 0;
+  std::string cause;
+  auto fields() {
+    return std::tie(token, world_size, machine, ranks_per_machine, is_bad_input, cause);
+  }
+};
+
 // ---- The monitor
+
+// One end's account of a TCP link, in bytes.
+struct LinkStatus {
+  int32_t peer = 0;
+  uint64_t sent = 0, received = 0;
+  uint8_t is_starved = 0;  // The last read found nothing.
+  auto fields() { return std::tie(peer, sent, received, is_starved); }
+};
 
 // A rank's heartbeat.
 struct Status {
@@ -90,8 +111,10 @@ struct Status {
   uint8_t in_call = 0;
   int32_t awaited = -1;  // A rank that it is blocked on.
   double blocked_seconds = 0;
+  std::vector<LinkStatus> links = {};
   auto fields() {
-    return std::tie(step, sequence, finished, phase, call, site, in_call, awaited, blocked_seconds);
+    return std::tie(step, sequence, finished, phase, call, site, in_call, awaited, blocked_seconds,
+                    links);
   }
 };
 
@@ -114,7 +137,8 @@ struct Failure {
   std::string text;
   int32_t culprit = -1;
   uint8_t is_mismatch = 0;  // The coordinator should first hear what the other ranks called.
-  auto fields() { return std::tie(text, culprit, is_mismatch); }
+  int32_t other_end = -1;   // The fault lies with the link between this rank and the culprit.
+  auto fields() { return std::tie(text, culprit, is_mismatch, other_end); }
 };
 
 // Sent on a clean exit, and relayed to all.

@@ -106,6 +106,19 @@ TEST_F(TwoMachines, MeetFromSlurmsVariablesAlone) {
   EXPECT_TRUE(all_succeeded(wait(), {"of 4", "of 2, shm"}));
 }
 
+TEST_F(TwoMachines, H10_MeetWhenSlurmPutsRankZeroOnALaterHost) {
+  write_file(folder_ / "hosts", "127.0.0.1 localhost\n10.9.0.2 node01\n10.9.0.1 node07\n");
+  for (auto* machine : {&alpha_, &beta_})
+    ASSERT_TRUE((*machine)->shell("mount --bind " + (folder_ / "hosts").string() + " /etc/hosts"));
+  start(scenario({"hello"}),
+        {{"SLURM_STEP_NUM_TASKS", "4"},
+         {"SLURM_STEP_NUM_NODES", "2"},
+         {"SLURM_STEP_NODELIST", "node[01,07]"},
+         {"SLURM_JOB_ID", "4242"}},
+        "SLURM_PROCID");
+  EXPECT_TRUE(all_succeeded(wait(), {"of 4", "of 2, shm"}));
+}
+
 TEST_F(TwoMachines, ReportACutLinkOnBothSides) {
   start(scenario({"loop", folder_ / "stop"}),
         master_at("10.9.0.1") + Env{{"LOCKSTEP_TIMEOUT", "2"}});

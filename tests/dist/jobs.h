@@ -29,6 +29,8 @@ class Machine {
   // With a neighbour, the two are joined by an interface called `wire`, which has no address yet.
   explicit Machine(const std::string& name, Machine* neighbour = nullptr);
 
+  // Names its namespaces, as in `ip link ... netns PID`.
+  pid_t pid() const { return keeper_.pid(); }
   // The command, to be run on this machine.
   Args within(const Args& command) const;
   testing::AssertionResult shell(const std::string& script) const;

@@ -1,4 +1,6 @@
 // How ranks find each other on one machine, and whom they keep out.
+#include <unistd.h>
+
 #include <csignal>
 #include <list>
 #include <thread>
@@ -126,6 +128,108 @@ TEST(Rendezvous, GarbageAndSilenceHoldNobodyUp) {
   write_file(folder / "stop", "");
   EXPECT_TRUE(succeeded(first.wait(), {"done"}));
   EXPECT_TRUE(succeeded(second.wait(), {"done"}));
+}
+
+TEST(Rendezvous, H8_IdleCallersLeaveARankItsFileDescriptors) {
+  const TempDir folder;
+  const FreePort port;
+  const Args train{"sh",
+                   "-c",
+                   "ulimit -n 256; exec \"$@\"",
+                   "sh",
+                   program("lockstep"),
+                   "train",
+                   "toy",
+                   "--data=synthetic",
+                   "--steps=1000000000",
+                   "--checkpoint-every=20",
+                   "--out",
+                   folder.path()};
+  Process first(train, rank_env(0, 2, port));
+  std::vector<Handle> idle;
+  const auto crowd = [&] {
+    for (int i = 0; i < 300; ++i) idle.push_back(connect_to_port(port));
+    EXPECT_TRUE(is_hung_up_on(idle[idle.size() - 100]));
+  };
+  crowd();
+  Process second(train, rank_env(1, 2, port));
+  ASSERT_TRUE(first.wait_for_output("Training")) << first.err();
+  crowd();
+  first.signal(SIGTERM);
+  EXPECT_TRUE(failed(first.wait(), {"and saved"}, 128 + SIGTERM));
+  EXPECT_EQ(second.wait().code, 128 + SIGTERM);
+}
+
+TEST(Rendezvous, H9_SpacesAndQuotesAroundAnAddressDoNoHarm) {
+  if (!std::filesystem::exists("/proc/self/net/tcp")) GTEST_SKIP() << "this system has no /proc";
+  const TempDir folder;
+  const FreePort port;
+  for (const Env& stray :
+       {Env{{"MASTER_ADDR", " 127.0.0.1 "}, {"MASTER_PORT", port.text() + "\r"}},
+        Env{{"MASTER_ADDR", "'Localhost'"}, {"MASTER_PORT", '"' + port.text() + '"'}},
+        Env{{"LOCKSTEP_INIT_METHOD", "\"tcp://127.0.0.1: " + port.text() + "\" "}}}) {
+    const auto env = [&](int rank) { return rank_env(rank, 2, port, kOnCpu) + stray; };
+    Process first(scenario({"loop", folder / "stop"}), env(0));
+    Process second(scenario({"loop", folder / "stop"}), env(1));
+    ASSERT_TRUE(first.wait_for_output("ready")) << first.err();
+    for (const std::string& address : listening_addresses(first.pid()))
+      EXPECT_EQ(address, "127.0.0.1");
+  }
+}
+
+TEST(Rendezvous, H9_EveryRankRefusesANameThatDoesNotResolve) {
+  // On a machine with no network, so that no name server is asked.
+  if (const std::string problem = Machine::problem(); !problem.empty()) GTEST_SKIP() << problem;
+  const Machine machine("alone");
+  std::list<Process> ranks;
+  for (const char* host : {"no-such-host.invalid", "127.0.0.1:29500"}) {
+    for (const char* rank : {"0", "1"}) {
+      ranks.emplace_back(machine.within(scenario({"hello"})), Env{{"RANK", rank},
+                                                                  {"WORLD_SIZE", "2"},
+                                                                  {"MASTER_ADDR", host},
+                                                                  {"MASTER_PORT", "29500"}});
+    }
+  }
+  for (Process& rank : ranks) {
+    const Outcome outcome = rank.wait();
+    EXPECT_TRUE(failed(outcome, {"no name that this machine knows", "MASTER_ADDR"}, 2));
+    EXPECT_FALSE(contains(outcome.err, {"listens"}));
+  }
+}
+
+TEST(Rendezvous, H10_MpichRanksMeetThroughScriptsThatFork) {
+  if (!std::filesystem::exists("/proc/self/environ")) GTEST_SKIP() << "this system has no /proc";
+  const TempDir folder;
+  const Args wrapped =
+      Args{"sh", "-c", R"(sh -c '"$@"; exit $?' sh "$@"; exit $?)", "sh"} + scenario({"hello"});
+  const auto env = [&](const char* rank) {
+    return Env{{"PMI_RANK", rank},
+               {"PMI_SIZE", "2"},
+               {"MPI_LOCALRANKID", rank},
+               {"MPI_LOCALNRANKS", "2"},
+               {"TMPDIR", folder.path()}};
+  };
+  Process guest(wrapped, env("1"));
+  EXPECT_TRUE(all_succeeded({run(wrapped, env("0")), guest.wait()}, {"of 2"}));
+}
+
+TEST(Rendezvous, H10_UnderSrunPtyATaskIsARankAndWhatIsTypedInItsShellIsNot) {
+  const TempDir folder;
+  const Env step{{"SLURM_STEP_NUM_TASKS", "2"},
+                 {"SLURM_STEP_NUM_NODES", "1"},
+                 {"SLURM_PROCID", "0"},
+                 {"SLURM_PTY_PORT", "4000"},
+                 {"TMPDIR", folder.path()}};
+  // As an interactive shell does, the test gives its command a process group of its own.
+  EXPECT_TRUE(
+      succeeded(run(scenario({"hello"}), step + Env{{"SLURM_TASK_PID", std::to_string(getpid())}}),
+                {"rank 0 of 1"}));
+  for (const std::string start : {"exec \"$@\"", "\"$@\"; exit $?"}) {
+    const Args task =
+        Args{"sh", "-c", "export SLURM_TASK_PID=$$; " + start, "sh"} + scenario({"hello"});
+    Process guest(task, step + Env{{"SLURM_PROCID", "1"}});
+    EXPECT_TRUE(all_succeeded({run(task, step), guest.wait()}, {"of 2:"}));
+  }
 }
 
 TEST(Rendezvous, MissingRanksAreListed) {

@@ -131,6 +131,9 @@ TEST(Settings, SlurmHostListsGiveTheirFirstHost) {
                                   {"n[]", ""},
                                   {"", ""}};
   for (const auto& [list, first] : table) EXPECT_EQ(dist::detail::first_slurm_host(list), first);
+  EXPECT_EQ(dist::detail::slurm_hosts("r[1-2]n[09-10],gpu"),
+            std::vector<std::string>({"r1n09", "r1n10", "r2n09", "r2n10", "gpu"}));
+  EXPECT_EQ(dist::detail::slurm_hosts("n[0-99999999999]").size(), 4096U);
 }
 
 TEST(RankTable, GroupsAndAlignsRanks) {

@@ -21,9 +21,20 @@ struct SlowToUnwind {
   bool slow = false;
 };
 
+// Makes rank 2 stop short of the end, once its group is gone.
+struct Straggler {
+  ~Straggler() {
+    if (scene == "freeze-late") std::raise(SIGSTOP);
+    if (scene == "hang-in-exit") std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+  std::string scene;
+};
+Straggler in_exit;
+
 int play(const std::string& scene) {
   if (scene == "bad-input") throw InputError("data.csv does not exist");
   SlowToUnwind unwinding;
+  Straggler before_exit;
   const dist::ProcessGroup group = dist::init_process_group();
   const Tensor sum = full({1}, group.rank() + 1);
   group.all_reduce(sum);
@@ -34,6 +45,7 @@ int play(const std::string& scene) {
   if (group.rank() == 2) {
     std::fputs("about to go wrong\n", stderr);
     unwinding.slow = scene == "throw" || scene == "give-up";
+    (scene == "hang-in-exit" ? in_exit : before_exit).scene = scene;
     if (scene == "throw") throw Error("the disk is on fire");
     if (scene == "bad-label") throw InputError("label 11 is out of range");
     if (scene == "abort") std::abort();
