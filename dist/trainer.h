@@ -92,6 +92,9 @@ struct TrainerOptions {
   // If false, checkpoints hold only a checksum of the parameters that are frozen when the Trainer
   // is built, for as long as they keep their values. The program must load them at every start.
   bool save_frozen = true;
+  // State that no step reads or trains, such as the best weights so far. It moves to the device,
+  // and is saved and restored in place. The program must keep it the same on all ranks.
+  NamedTensors extra_buffers = {};
 };
 
 // Runs the training loop, so that the number of ranks changes only its speed:

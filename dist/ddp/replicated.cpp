@@ -12,7 +12,7 @@
 namespace lockstep::dist::detail {
 
 Replicated::Replicated(nn::Module& shared, const NamedTensors& extra_parameters,
-                       const ProcessGroup& ranks)
+                       const ProcessGroup& ranks, const NamedTensors& extra_buffers)
     : model(shared), group(ranks) {
   for (const auto& [name, value] : extra_parameters) {
     const auto& node = value.state().node;
@@ -22,6 +22,7 @@ Replicated::Replicated(nn::Module& shared, const NamedTensors& extra_parameters,
                      name);
     extras.add_parameter(name, value);
   }
+  for (const auto& [name, value] : extra_buffers) extras.add_buffer(name, value);
   refresh();
 }
 
@@ -45,7 +46,8 @@ NamedTensors Replicated::added() const {
   std::unordered_set<const void*> known;
   for (const Tensor& value : known_) known.insert(&value.state());
   NamedTensors found;
-  for (const NamedTensors& tensors : {parameters(), model.named_buffers()}) {
+  for (const NamedTensors& tensors :
+       {parameters(), model.named_buffers(), extras.named_buffers()}) {
     for (const auto& [name, value] : tensors) {
       if (!known.contains(&value.state())) found.set(name, value);
     }

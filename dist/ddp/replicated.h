@@ -5,12 +5,13 @@
 
 namespace lockstep::dist::detail {
 
-// The tensors that all ranks keep alike: a model's, and extra parameters from outside it.
+// The tensors that all ranks keep alike: a model's, and extra ones from outside it.
 class Replicated {
  public:
   // Collective. Checks that all ranks built the same, moves it to the device, and broadcasts rank
   // 0's values.
-  Replicated(nn::Module& shared, const NamedTensors& extra_parameters, const ProcessGroup& ranks);
+  Replicated(nn::Module& shared, const NamedTensors& extra_parameters, const ProcessGroup& ranks,
+             const NamedTensors& extra_buffers = {});
   // Collective. The same for what was added to the model since.
   void refresh();
   bool has_grown() const { return model.revision() != revision_; }

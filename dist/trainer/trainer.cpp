@@ -98,7 +98,7 @@ struct Trainer::State {
   const ProcessGroup group;
   const TrainerOptions options;
   const Metadata definition;
-  detail::Replicated shared{model, options.extra_parameters, group};
+  detail::Replicated shared{model, options.extra_parameters, group, options.extra_buffers};
   std::filesystem::path checkpoint_path = options.checkpoint;
   detail::Checkpoint checkpoint{checkpoint_path, shared, optimizer, definition};
   std::optional<detail::StopSignals> signals = {};

@@ -10,6 +10,15 @@
 namespace lockstep::apps {
 namespace {
 
+void set_epochs(TrainFlags& flags, const std::string& text) {
+  flags.task.until_best = text == "auto";
+  if (flags.task.until_best) return;
+  if (text.find_first_not_of("-0123456789") != std::string::npos)
+    refuse("needs a whole number or auto, but got \"{}\"", text);
+  flags.epochs = cli::parse_integer(text, INT64_MIN, INT64_MAX);
+  if (flags.epochs < 1) refuse("must be at least 1, but got {}", text);
+}
+
 // torchrun sets the same variable as `lockstep run`.
 bool launcher_may_restart() {
   const char* restarts = std::getenv("TORCHELASTIC_MAX_RESTARTS");
@@ -37,7 +46,14 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
   command.flag("--batch", flags.batch, "Rows per step, over all ranks")
       .at_least(1)
       .at_most(1 << 24);
-  command.flag("--epochs", flags.epochs, "The length of the whole run; default 1").at_least(1);
+  command
+      .custom("--epochs", "The length of the whole run; default 1. auto: while held-out loss falls",
+              [&flags](const std::string& text) { set_epochs(flags, text); })
+      .value_name("N|auto");
+  command
+      .flag("--patience", flags.patience,
+            "With auto: stop after N evaluations without a lower loss")
+      .at_least(1);
   command.flag("--steps", flags.steps, "The same in steps; with --epochs, the shorter wins")
       .at_least(1);
   command.flag("--eval-every", flags.eval_every, "Steps between evaluations").at_least(1);
@@ -49,12 +65,18 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
       .flag("--checkpoint-every", flags.checkpoint_every,
             "Steps between checkpoints; 0: at the end only")
       .at_least(0);
-  command.flag("--resume", flags.resume, "Continue from DIR's checkpoint, or start if it has none");
+  command.flag("--resume", flags.resume,
+               "Continue from DIR's checkpoint, or start if it has none. With only --out: as it "
+               "was started");
   command.flag("--overwrite", flags.overwrite, "Replace the run that DIR holds");
   command.flag("--json", flags.json, "Print the result as one JSON object");
   command.runs_on_ranks();
 
   command.check([&flags] {
+    if (flags.patience && !flags.task.until_best) refuse("--patience goes with --epochs auto");
+    if (flags.task.until_best && flags.schedule == "cosine" && !flags.steps)
+      refuse(
+          "--schedule cosine needs the run's length, which --epochs auto leaves open. Add --steps");
     if (flags.out.empty()) refuse("--out must name a folder");
     if (flags.resume && flags.overwrite)
       refuse("--resume keeps the run in DIR and --overwrite replaces it: choose one");

@@ -10,7 +10,7 @@ namespace lockstep::apps {
 
 struct TrainFlags : StepFlags {
   std::filesystem::path out;
-  std::optional<int64_t> batch, epochs, steps, eval_every;
+  std::optional<int64_t> batch, epochs, steps, eval_every, patience;  // --epochs auto is in `task`.
   std::string schedule = "constant";
   int64_t warmup = 0, checkpoint_every = 0;
   bool no_shuffle = false, resume = false, overwrite = false, json = false;

@@ -5,9 +5,11 @@
 
 #include "apps/cli/refuse.h"
 #include "apps/commands/commands.h"
+#include "apps/commands/train/early_stopping.h"
 #include "apps/commands/train/flags.h"
 #include "apps/commands/train/progress.h"
 #include "apps/commands/train/run_folder.h"
+#include "apps/commands/train/trained_reading.h"
 #include "apps/data/table/text.h"
 #include "lockstep/dist/profiler.h"
 #include "lockstep/kernels/gpu.h"
@@ -39,7 +41,8 @@ class TrainingRun {
 
   const TrainFlags& flags_;
   const dist::ProcessGroup group_ = dist::init_process_group();
-  const std::unique_ptr<Task> task_ = make_task(flags_.task);
+  const TaskOptions task_options_ = as_trained(flags_, group_);
+  const std::unique_ptr<Task> task_ = make_task(task_options_);
   const std::unique_ptr<nn::Optimizer> optimizer_ = make_optimizer(flags_, *task_);
   const int64_t batch_ = flags_.batch.value_or(task_->recipe.batch);
   nn::DataLoader loader_{
@@ -47,6 +50,7 @@ class TrainingRun {
       {.batch_size = batch_, .shuffle = !flags_.no_shuffle, .seed = flags_.task.seed}};
   std::optional<nn::DataLoader> test_loader_;
   int64_t total_steps_ = 0, eval_every_ = 0;
+  std::optional<EarlyStopping> early_;  // With --epochs auto, which brings total_steps_ forward.
   std::optional<dist::Trainer> trainer_;
 
   std::optional<RunFolder> folder_;  // These two on rank 0.
@@ -58,11 +62,17 @@ class TrainingRun {
 
 TrainingRun::TrainingRun(const TrainFlags& flags) : flags_(flags) {
   const int64_t epoch = loader_.batches_per_epoch();
-  const int64_t epochs = flags.epochs.value_or(flags.steps ? INT64_MAX : 1);
+  const int64_t epochs = flags.epochs.value_or(flags.steps             ? INT64_MAX
+                                               : flags.task.until_best ? EarlyStopping::kMostEpochs
+                                                                       : 1);
   total_steps_ =
       std::min(std::min(epochs, INT64_MAX / epoch / 2) * epoch, flags.steps.value_or(INT64_MAX));
   // By default after each epoch, or after as many as make at most twenty evaluations.
   eval_every_ = flags.eval_every.value_or(epoch * ((total_steps_ - 1) / epoch / 20 + 1));
+  if (flags.task.until_best) {
+    eval_every_ = flags.eval_every.value_or(epoch);
+    early_.emplace(*task_, flags, eval_every_);
+  }
 
   if (task_->test_set) {
     test_loader_.emplace(task_->test_set,
@@ -87,6 +97,8 @@ dist::TrainerOptions TrainingRun::trainer_options() {
   }
   if (flags_.warmup > 0) schedule += fmt::format(" with a warm-up of {}", flags_.warmup);
   options.definition["schedule"] = schedule;
+  define_reading(task_options_.reading, options);
+  if (early_) early_->define(options);
   options.checkpoint = flags_.out / RunFolder::kCheckpoint;
   options.stop_on_signals = true;
   options.on_step = [this](const dist::StepReport& report) { record(report); };
@@ -143,10 +155,10 @@ void TrainingRun::introduce() const {
   for (const Tensor& parameter : task_->model().parameters()) parameters += parameter.numel();
   log_notice(fmt::format("Training {} with {} parameters on {}", task_->description, parameters,
                          counted(task_->train_set->size(), "row")));
-  log_notice(fmt::format("{} of {} on {} ({}, {}){}", counted(total_steps_, "step"),
-                         counted(batch_, "row"), counted(group_.world_size(), "rank"),
-                         to_string(group_.device()), to_string(group_.info().backend),
-                         flags_.exact ? ", in exact mode" : ""));
+  log_notice(fmt::format("{}{} of {} on {} ({}, {}){}", early_ ? "Up to " : "",
+                         counted(total_steps_, "step"), counted(batch_, "row"),
+                         counted(group_.world_size(), "rank"), to_string(group_.device()),
+                         to_string(group_.info().backend), flags_.exact ? ", in exact mode" : ""));
   // Where there is a driver, rank setup has said so already.
   if (!group_.info().settings.device && gpu::survey().built_with_cuda &&
       gpu::survey().driver_version.empty()) {
@@ -157,7 +169,8 @@ void TrainingRun::introduce() const {
 // A run that was stopped on an evaluation's step, or during it, makes up for it when it resumes.
 bool TrainingRun::train() {
   if (trainer_->steps() > 0 && evaluates_at(trainer_->steps())) {
-    const bool is_owed = trainer_->steps() == total_steps_ || (folder_ && !folder_->has_score());
+    const bool is_owed =
+        early_ || trainer_->steps() == total_steps_ || (folder_ && !folder_->has_score());
     const Tensor owed = tensor<int64_t>({is_owed});
     group_.all_reduce(owed, dist::ReduceOp::max);
     if (owed.item<int>() != 0 && !evaluate()) return false;
@@ -174,7 +187,8 @@ bool TrainingRun::train() {
     const bool is_last = done + ahead == total_steps_;
     if (is_last) trainer_->save();
     if (evaluates_at(done + ahead) && !evaluate()) return false;
-    if (!is_last && ahead == steps_to(flags_.checkpoint_every)) trainer_->save();
+    const bool ends_early = done + ahead == total_steps_;
+    if (!is_last && (ends_early || ahead == steps_to(flags_.checkpoint_every))) trainer_->save();
   }
   return true;
 }
@@ -188,12 +202,12 @@ bool TrainingRun::evaluate() {
     return sums;
   });
   if (!measured) return false;
-  dist::Totals& totals = *measured;
-  score_ = {static_cast<int64_t>(totals["samples"]), totals["loss"] / totals["weight"], {}};
-  if (totals.contains("correct")) score_->accuracy = totals["correct"] / totals["weight"];
+  score_ = score_of(*measured, *task_);
   log_held_step(score_);
   if (folder_) folder_->add_score(trainer_->steps(), *score_);
-  if (folder_ && trainer_->steps() < total_steps_) {
+  if (early_ && early_->observe(trainer_->steps(), *score_)) total_steps_ = trainer_->steps();
+  if (folder_ && trainer_->steps() < total_steps_ &&
+      (!early_ || early_->tells_of(trainer_->steps()))) {
     log_notice(fmt::format("step {}: {}", trainer_->steps(), describe(*score_)));
   }
   return true;
@@ -216,7 +230,8 @@ int TrainingRun::finish() {
   const dist::Profiler profiler(group_);
   const bool completed = train();
   progress_.reset();
-  if (folder_) task_->save(folder_->locate());
+  if (folder_) early_ ? early_->save_best(folder_->locate()) : task_->save(folder_->locate());
+  if (early_ && early_->best_step() > 0) score_ = early_->best_score();
   const dist::Profile profile = profiler.gather();
   if (folder_ && profile.steps > 0) log_notice(to_string(profile));
   if (folder_ && completed) print_result(folder_->locate());
@@ -229,16 +244,19 @@ int TrainingRun::finish() {
 }
 
 void TrainingRun::print_result(const std::filesystem::path& folder) const {
+  const int64_t best_step = early_ ? early_->best_step() : 0;
   if (!flags_.json) {
-    fmt::print("{}; last loss {:.4f}{}\nSaved in {}\n", counted(total_steps_, "step"), last_loss_,
+    fmt::print("{}; last loss {:.4f}{}{}\nSaved in {}\n", counted(total_steps_, "step"), last_loss_,
+               best_step > 0 ? fmt::format("; kept the weights of step {}", best_step) : "",
                score_ ? "; " + describe(*score_) : "", folder.string());
     return;
   }
   fmt::print(
-      R"({{"steps": {}, "loss": {}, "ranks": {}, "backend": "{}", "device": "{}"{}}})"
+      R"({{"steps": {}, "loss": {}, "ranks": {}, "backend": "{}", "device": "{}"{}{}}})"
       "\n",
       total_steps_, json_number(last_loss_), group_.world_size(), to_string(group_.info().backend),
       to_string(group_.device()),
+      best_step > 0 ? fmt::format(", \"best_step\": {}", best_step) : "",
       score_ ? fmt::format(", \"test_samples\": {}{}", score_->samples, json_fields(*score_)) : "");
 }
 
