@@ -17,6 +17,13 @@ set_source_files_properties(cli/parse.cpp PROPERTIES
 file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS data/*.cpp models/*.cpp)
 lockstep_app_code(app_models STATIC ${model_sources})
 target_link_libraries(app_models PUBLIC app_cli lockstep_utf8proc lockstep_pcre2 Iconv::Iconv)
+foreach(format IN LISTS LOCKSTEP_PICTURE_FORMATS)
+  target_link_libraries(app_models PUBLIC ${format}::${format})
+  target_compile_definitions(app_models PRIVATE LOCKSTEP_HAS_${format})
+endforeach()
+# Their headers define many short macros.
+set_source_files_properties(data/pictures/jpeg.cpp data/pictures/png.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 
 file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS commands/*.cpp)
 list(FILTER command_sources EXCLUDE REGEX "/commands/main.cpp$")

@@ -110,6 +110,18 @@ if(LOCKSTEP_APPS)
       HAVE_CONFIG_H HAVE_MEMMOVE SUPPORT_UNICODE PCRE2_CODE_UNIT_WIDTH=8)
   endif()
 
+  # For pictures. These are not fetched, as libjpeg-turbo builds only as a project of its own.
+  set(LOCKSTEP_PICTURE_FORMATS "")
+  foreach(format JPEG PNG)
+    find_package(${format} QUIET)
+    if(${format}_FOUND)
+      list(APPEND LOCKSTEP_PICTURE_FORMATS ${format})
+    else()
+      message(STATUS "Lockstep: no ${format} files can be read, as their library is not installed. "
+                     "On Debian and Ubuntu, install libjpeg-dev and libpng-dev.")
+    endif()
+  endforeach()
+
   # For the encodings of tables and text. It is a part of glibc, musl and macOS.
   find_package(Iconv REQUIRED)
 

@@ -17,6 +17,8 @@ zlib          library zlib.h            zlib1g-dev            zlib-devel        
 pcre2         library pcre2.h           libpcre2-dev          pcre2-devel       pcre2         pcre2
 utf8proc      library utf8proc.h        libutf8proc-dev       utf8proc-devel    libutf8proc   utf8proc
 gtest         library gtest/gtest.h     libgtest-dev          gtest-devel       gtest         googletest
+jpeg          extra   jpeglib.h         libjpeg-dev           libjpeg-turbo-devel libjpeg-turbo jpeg-turbo
+png           extra   png.h             libpng-dev            libpng-devel      libpng        libpng
 git           extra   git               git                   git               git           git
 pkg-config    extra   pkg-config        pkg-config            pkgconf           pkgconf       pkgconf
 fashion-mnist extra   /usr/share/datasets/fashion-mnist dataset-fashion-mnist - -             -

@@ -153,11 +153,15 @@ void hold_out_arrays(Source& source, const SourceOptions& options, table::Notice
 Source read_source(const SourceOptions& options, table::Notices& notices) {
   if (options.data.empty()) refuse("--data must name a file, a folder, or the word synthetic");
   const bool synthetic = options.data == "synthetic";
+  const bool has_pictures = !synthetic && holds_pictures(options.data);
+  if (!has_pictures && (options.augment != "none" || (options.image_size && !synthetic)))
+    refuse("--image-size and --augment are for folders of pictures, not for {}", options.data);
   if (!synthetic && !holds_arrays(options.data)) return read_table_source(options, notices);
   const table::Options for_arrays{.task = synthetic ? "auto" : options.table.task,
                                   .holdout = options.table.holdout};
   if (!options.target.empty() || options.table != for_arrays || !options.reading.encoding.empty())
     refuse("--target and the other flags for tables do not apply to {}", options.data);
+  if (has_pictures) return read_picture_source(options, notices);
 
   Source source = synthetic ? make_synthetic(options.synthetic, options.seed)
                             : read_array_source(options.data, nullptr, options, notices);
@@ -183,8 +187,14 @@ Source load_source(const SourceOptions& options) {
 
 void Source::save(const std::filesystem::path& folder) const {
   const std::filesystem::path path = folder / table::Schema::kFileName;
-  if (!schema.empty()) return write_file_atomically(path, schema);
+  const std::filesystem::path config = folder / pictures::Config::kFileName;
   std::error_code ignored;
+  if (pictures) {
+    write_file_atomically(config, pictures->to_json());
+  } else if (pictures::holds_config(folder)) {
+    std::filesystem::remove(config, ignored);
+  }
+  if (!schema.empty()) return write_file_atomically(path, schema);
   std::filesystem::remove(path, ignored);
 }
 

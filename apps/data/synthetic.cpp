@@ -33,6 +33,34 @@ std::shared_ptr<const nn::Dataset> noisy_patterns(const Problem& problem, const 
       nn::TensorDataset({{"x", x, DType::f32, 255}, {"y", y}}));
 }
 
+// Large images are made when they are asked for, each as a set of one row.
+class ImagesOnDemand final : public nn::Dataset {
+ public:
+  ImagesOnDemand(const Problem& problem, const Tensor& patterns, int64_t rows, Generator& random)
+      : problem_(problem), patterns_(patterns), rows_(rows), seed_(random.next()) {}
+
+  int64_t size() const override { return rows_; }
+  nn::Sample get(int64_t index, Generator&) const override {
+    Generator own(seed_, index);
+    return noisy_patterns(problem_, patterns_, 1, own)->get(0, own);
+  }
+  uint64_t fingerprint() const override { return seed_; }
+
+ private:
+  const Problem problem_;
+  const Tensor patterns_;
+  const int64_t rows_;
+  const uint64_t seed_;
+};
+
+std::shared_ptr<const nn::Dataset> noisy_images(const Problem& problem, const Tensor& patterns,
+                                                int64_t rows, Generator& random) {
+  constexpr int64_t kMostStoredPixels = 1024;
+  if (problem.input.numel() <= kMostStoredPixels)
+    return noisy_patterns(problem, patterns, rows, random);
+  return std::make_shared<ImagesOnDemand>(problem, patterns, rows, random);
+}
+
 // A plain loop, so that the data has the same bits under every CPU variant.
 std::shared_ptr<const nn::Dataset> linear_function(const Problem& problem, const Tensor& weights,
                                                    int64_t rows, Generator& random) {
@@ -55,7 +83,7 @@ Source make_synthetic(const Problem& problem, uint64_t seed) {
   Generator random(seed, kSyntheticStream);
   const Shape shape = {problem.outputs, problem.input.numel()};
   const Tensor rule = problem.classifies ? randint(0, 2, shape, random) : randn(shape, random);
-  const auto make = problem.classifies ? noisy_patterns : linear_function;
+  const auto make = problem.classifies ? noisy_images : linear_function;
   Source source{problem};
   source.train = make(problem, rule, kSyntheticTrainRows, random);
   source.test = make(problem, rule, kSyntheticTestRows, random);

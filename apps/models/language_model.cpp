@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "apps/cli/refuse.h"
+#include "apps/data/pictures/config.h"
 #include "apps/models/gpt/folder.h"
 #include "apps/models/gpt/sampling.h"
 #include "apps/models/gpt/weights.h"
@@ -63,7 +64,7 @@ class TrainedGpt : public TrainedModel {
 }  // namespace
 
 bool holds_language_model(const std::filesystem::path& folder) {
-  return std::filesystem::exists(folder / "config.json");
+  return std::filesystem::exists(folder / "config.json") && !pictures::holds_config(folder);
 }
 
 std::unique_ptr<TrainedModel> load_language_model(const std::filesystem::path& folder) {

@@ -6,6 +6,7 @@
 #include "apps/cli/refuse.h"
 #include "apps/models/cnn.h"
 #include "apps/models/mlp.h"
+#include "apps/models/resnet/model.h"
 #include "apps/models/toy.h"
 #include "lockstep/tensor/safetensors.h"
 
@@ -22,13 +23,13 @@ void check_model_size(const char* what, int64_t size) {
   }
 }
 
-void check_images(const Shape& input) {
+void check_images(const std::string& name, const Shape& input) {
   if (input.size() < 2 || input.size() > 3 ||
-      std::min(Cnn::image_shape(input)[1], Cnn::image_shape(input)[2]) < Cnn::kSmallestSide) {
+      std::min(image_shape(input)[1], image_shape(input)[2]) < Cnn::kSmallestSide) {
     refuse(
-        "cnn takes images of [channels, height, width], or with up to 4 channels last, at least "
+        "{2} takes images of [channels, height, width], or with up to 4 channels last, at least "
         "{0} by {0}, but a row of this data has shape {1}. Try mlp",
-        Cnn::kSmallestSide, to_string(input));
+        Cnn::kSmallestSide, to_string(input), name);
   }
 }
 
@@ -38,25 +39,30 @@ double count_weights(const ModelSpec& spec) {
   const double width = real(spec.width), last_layer = width * real(spec.outputs);
   if (spec.name == "cnn") {
     const double channels = real(spec.channels);
-    return 9 * channels * (2 * channels + real(Cnn::image_shape(spec.input)[0])) +
+    return 9 * channels * (2 * channels + real(image_shape(spec.input)[0])) +
            real(Cnn::pooled_features(spec)) * width + last_layer;
+  }
+  if (spec.name == "resnet") {
+    const double per_squared_width = spec.layers == 18 ? 2724 : spec.layers == 34 ? 5190 : 5724;
+    return width * (49 * real(image_shape(spec.input)[0]) + per_squared_width * width) +
+           (spec.layers == 50 ? 32 : 8) * last_layer;
   }
   return real(spec.input.numel()) * width + real(spec.layers - 1) * width * width + last_layer;
 }
 
 void check_spec(const ModelSpec& spec) {
-  if (spec.name != "toy" && spec.name != "mlp" && spec.name != "cnn") {
-    refuse("'{}' is none of the models toy, mlp and cnn", spec.name);
+  if (spec.name != "toy" && spec.name != "mlp" && spec.name != "cnn" && spec.name != "resnet") {
+    refuse("'{}' is none of the models toy, mlp, cnn and resnet", spec.name);
   }
   check_model_size("number of inputs", spec.input.numel());
   check_model_size("number of outputs", spec.outputs);
   check_model_size("width", spec.width);
+  if (spec.name == "resnet" && spec.layers != 18 && spec.layers != 34 && spec.layers != 50)
+    refuse("a resnet's depth is 18, 34 or 50, not {}", spec.layers);
   if (spec.layers < 1 || spec.layers > 1000)
     refuse("a model has 1 to 1000 hidden layers, not {}", spec.layers);
-  if (spec.name == "cnn") {
-    check_images(spec.input);
-    check_model_size("number of channels", spec.channels);
-  }
+  if (spec.name == "cnn" || spec.name == "resnet") check_images(spec.name, spec.input);
+  if (spec.name == "cnn") check_model_size("number of channels", spec.channels);
   if (count_weights(spec) > kMostParameters) {
     refuse("{} would have {:.3g} parameters, and the limit is {:.3g}", describe(spec),
            count_weights(spec), kMostParameters);
@@ -83,7 +89,8 @@ ModelSpec read_spec(const Metadata& metadata) {
                  .classifies = text("predicts") == "classes",
                  .width = size(text("width")),
                  .layers = size(text("layers")),
-                 .channels = size(text("channels"))};
+                 .channels = size(text("channels")),
+                 .will_be_loaded = true};
   std::istringstream sizes(text("input"));
   for (std::string word; sizes >> word;) spec.input.push_back(size(word));
   return spec;
@@ -95,6 +102,7 @@ std::unique_ptr<nn::Layer> make_model(const ModelSpec& spec) {
   check_spec(spec);
   if (spec.name == "toy") return std::make_unique<Toy>(spec);
   if (spec.name == "mlp") return std::make_unique<Mlp>(spec);
+  if (spec.name == "resnet") return std::make_unique<ResNet>(spec);
   return std::make_unique<Cnn>(spec);
 }
 
@@ -102,8 +110,14 @@ std::string describe(const ModelSpec& spec) {
   std::string sizes = fmt::format("width={}", spec.width);
   if (spec.name == "mlp") sizes += fmt::format(", layers={}", spec.layers);
   if (spec.name == "cnn") sizes += fmt::format(", channels={}", spec.channels);
-  return fmt::format("{}(input={}, {}={}, {}, dropout={})", spec.name, to_string(spec.input),
-                     spec.classifies ? "classes" : "outputs", spec.outputs, sizes, spec.dropout);
+  if (spec.name == "resnet") sizes += fmt::format(", bn_group={}", spec.norm_group);
+  return fmt::format("{}(input={}, {}={}, {}, dropout={})", architecture_of(spec),
+                     to_string(spec.input), spec.classifies ? "classes" : "outputs", spec.outputs,
+                     sizes, spec.dropout);
+}
+
+std::string architecture_of(const ModelSpec& spec) {
+  return spec.name == "resnet" ? fmt::format("resnet{}", spec.layers) : spec.name;
 }
 
 void save_model(const std::filesystem::path& folder, const ModelSpec& spec,

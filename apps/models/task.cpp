@@ -3,8 +3,10 @@
 #include "apps/cli/refuse.h"
 #include "apps/data/source.h"
 #include "apps/models/models.h"
+#include "apps/models/resnet/weights.h"
 #include "lockstep/autograd/ops.h"
 #include "lockstep/dist/settings.h"
+#include "lockstep/kernels/log.h"
 #include "lockstep/tensor/safetensors.h"
 
 namespace lockstep::apps {
@@ -21,6 +23,7 @@ struct BuiltInModel {
   int64_t width = 0, layers = 0, channels = 0;
   Recipe recipe;
   Problem synthetic;
+  int64_t image_size = 0;  // 0 if it takes no pictures.
 };
 
 BuiltInModel built_in_model(const std::string& name) {
@@ -46,6 +49,18 @@ BuiltInModel built_in_model(const std::string& name) {
                        .momentum = 0.9},
             .synthetic = images};
   }
+  if (name == "resnet") {
+    return {.width = 64,
+            .layers = 18,
+            .recipe = {.batch = 64,
+                       .bench_rows = 32,
+                       .exact_micro_batch = 32,
+                       .optimizer = "sgd",
+                       .lr = 0.01,
+                       .momentum = 0.9},
+            .synthetic = {.input = {3, 32, 32}, .outputs = 10, .classifies = true},
+            .image_size = 224};
+  }
   return {.width = 128,
           .layers = 1,
           .channels = 32,
@@ -54,7 +69,8 @@ BuiltInModel built_in_model(const std::string& name) {
                      .exact_micro_batch = 64,
                      .optimizer = "adamw",
                      .lr = 0.001},
-          .synthetic = images};
+          .synthetic = images,
+          .image_size = 32};
 }
 
 void refuse_foreign_flags(const TaskOptions& options) {
@@ -63,9 +79,35 @@ void refuse_foreign_flags(const TaskOptions& options) {
   };
   refuse_if(options.heads.has_value(), "--heads", "gpt");
   refuse_if(options.context.has_value(), "--context", "gpt");
-  refuse_if(options.recompute, "--recompute", "gpt");
+  refuse_if(options.recompute && options.model != "resnet", "--recompute", "gpt and resnet");
   refuse_if(options.layers && options.model != "mlp", "--layers", "mlp and gpt");
   refuse_if(options.channels && options.model != "cnn", "--channels", "cnn");
+}
+
+void refuse_image_flags(const TaskOptions& options) {
+  if (options.model == "resnet") return;
+  if (options.depth || options.norm_group)
+    refuse("{} is for resnet, not {}", options.depth ? "--depth" : "--bn-group", options.model);
+  if (options.model != "cnn" && (options.image_size || options.augment != "none"))
+    refuse("--image-size and --augment are for resnet and cnn, not {}", options.model);
+}
+
+// Its depth and width are those of the weights.
+std::unique_ptr<nn::Layer> resnet_from_weights(ModelSpec& spec, const TaskOptions& options) {
+  const ResNetWeights weights(options.init);
+  const auto follow = [&](const char* flag, std::optional<int64_t> given, int64_t found) {
+    if (given.value_or(found) != found)
+      refuse("{} is {}, but that of {} is {}", flag, *given, options.init.string(), found);
+    return found;
+  };
+  spec.layers = follow("--depth", options.depth, weights.spec().layers);
+  spec.width = follow("--width", options.width, weights.spec().width);
+  spec.will_be_loaded = true;
+  std::unique_ptr<nn::Layer> model = make_model(spec);
+  for (const std::string& notice : weights.load_into(*model)) {
+    if (dist::read_settings().rank == 0) log_notice(notice);
+  }
+  return model;
 }
 
 void start_from(nn::Module& model, std::filesystem::path path) {
@@ -96,7 +138,9 @@ double variance_of_targets(const std::shared_ptr<const nn::Dataset>& samples) {
 class SupervisedTask : public Task {
  public:
   explicit SupervisedTask(const TaskOptions& options) {
-    const BuiltInModel defaults = built_in_model(options.model);
+    BuiltInModel defaults = built_in_model(options.model);
+    if (const auto side = options.image_size)
+      defaults.synthetic.input = {defaults.synthetic.input[0], *side, *side};
     source_ = load_source({.data = options.data,
                            .test_data = options.test_data,
                            .target = options.target,
@@ -106,18 +150,28 @@ class SupervisedTask : public Task {
                            .table = options.table,
                            .init = options.init,
                            .reading = options.reading,
-                           .needs_test = options.until_best});
+                           .needs_test = options.until_best,
+                           .usual_image_size = defaults.image_size,
+                           .image_size = options.image_size,
+                           .augment = options.augment});
     spec_ = {.name = options.model,
              .input = source_.input,
              .outputs = source_.outputs,
              .classifies = source_.classifies,
              .width = options.width.value_or(defaults.width),
-             .layers = options.layers.value_or(defaults.layers),
+             .layers = options.depth.value_or(options.layers.value_or(defaults.layers)),
              .channels = options.channels.value_or(defaults.channels),
-             .dropout = options.dropout};
-    model_ = make_model(spec_);
-    if (!options.init.empty()) start_from(*model_, options.init);
+             .dropout = options.dropout,
+             .norm_group = options.norm_group.value_or(ModelSpec().norm_group),
+             .recompute = options.recompute};
+    if (spec_.name == "resnet" && !options.init.empty()) {
+      model_ = resnet_from_weights(spec_, options);
+    } else {
+      model_ = make_model(spec_);
+      if (!options.init.empty()) start_from(*model_, options.init);
+    }
     recipe = defaults.recipe;
+    if (spec_.name == "resnet") recipe.granule = spec_.norm_group;
     if (spec_.name == "mlp" && !spec_.classifies && !source_.schema.empty())
       recipe.lr = kMlpRegressionRate;
     const bool is_small_table = !source_.schema.empty() && source_.train->size() <= kSmallTableRows;
@@ -133,6 +187,11 @@ class SupervisedTask : public Task {
     train_set = source_.train;
     test_set = source_.test;
     description = describe(spec_);
+    if (!source_.pictures) return;
+    source_.pictures->architecture = architecture_of(spec_);
+    recipe.decodes = true;
+    description += fmt::format(" on pictures({}, augment={})",
+                               source_.pictures->preprocessing.describe(), options.augment);
   }
 
   nn::Module& model() override { return *model_; }
@@ -192,6 +251,7 @@ void load_starting_weights(nn::Module& model, const NamedTensors& weights,
 
 std::unique_ptr<Task> make_task(const TaskOptions& options) {
   manual_seed(options.seed);
+  refuse_image_flags(options);
   if (options.model == "gpt" && options.table != table::Options{})
     refuse("the flags for tables do not apply to gpt");
   if (options.model == "gpt") return make_gpt_task(options);

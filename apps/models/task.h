@@ -14,7 +14,7 @@ namespace lockstep::apps {
 
 // The flags that choose a model and its data. A size that is not given has the model's default.
 struct TaskOptions {
-  std::string model;      // toy, mlp, cnn or gpt.
+  std::string model;      // toy, mlp, cnn, resnet or gpt.
   std::string data;       // A path, or "synthetic".
   std::string test_data;  // These three may be empty.
   std::string target;
@@ -25,9 +25,13 @@ struct TaskOptions {
   std::optional<int64_t> channels;                // cnn.
   std::optional<int64_t> layers, heads, context;  // gpt; `layers` for mlp too.
   table::Options table;
-  bool recompute = false;  // gpt.
+  bool recompute = false;  // gpt and resnet.
   Reading reading;
-  bool until_best = false;  // --epochs auto, which needs held-out data.
+  bool until_best = false;                   // --epochs auto, which needs held-out data.
+  std::optional<int64_t> depth, norm_group;  // resnet.
+  std::optional<int64_t> image_size;         // These two are for resnet and cnn.
+  std::string augment = "none";
+  std::optional<int64_t> workers;  // The loader's.
 };
 
 // How a model is trained where the flags are silent.
@@ -38,6 +42,8 @@ struct Recipe {
   std::string optimizer;          // sgd, adam or adamw.
   double lr = 0;
   double momentum = 0;
+  int64_t granule = 1;   // The rows that BatchNorm keeps together.
+  bool decodes = false;  // Loading is work enough for threads of its own.
 };
 
 // A model with its starting weights, its data and its loss. Every rank makes one.

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "apps/cli/refuse.h"
+#include "apps/data/pictures/config.h"
 #include "lockstep/autograd/autograd.h"
 #include "lockstep/autograd/ops.h"
 #include "lockstep/nn/data/loader.h"
@@ -18,6 +19,7 @@ constexpr int64_t kInputsPerPrediction = 1 << 22;  // Keeps the activations of p
 
 std::unique_ptr<TrainedModel> open_run(const std::filesystem::path& folder) {
   if (holds_language_model(folder)) return load_language_model(folder);
+  if (pictures::holds_config(folder)) return load_picture_model(folder);
   return load_row_model(folder);
 }
 

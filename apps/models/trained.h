@@ -81,8 +81,9 @@ std::unique_ptr<TrainedModel> load_run(const std::filesystem::path& folder,
 // Whether the folder's model continues text, and takes no rows.
 bool holds_language_model(const std::filesystem::path& folder);
 
-// What load_run calls: for toy, mlp and cnn on tables and arrays, and for text.
+// What load_run calls: for tables and arrays, for pictures, and for text.
 std::unique_ptr<TrainedModel> load_row_model(const std::filesystem::path& folder);
+std::unique_ptr<TrainedModel> load_picture_model(const std::filesystem::path& folder);
 std::unique_ptr<TrainedModel> load_language_model(const std::filesystem::path& folder);
 
 }  // namespace lockstep::apps

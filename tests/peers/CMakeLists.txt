@@ -8,6 +8,11 @@ lockstep_add_if_supported(options -march=native)  # Apple's clang may lack it on
 target_compile_options(matmul_peer PRIVATE ${options})
 add_dependencies(bench_peers matmul_peer)
 
+if(TARGET app_models)
+  add_executable(pictures_peer pictures_peer.cpp)
+  target_link_libraries(pictures_peer PRIVATE app_models lockstep)
+endif()
+
 if(LOCKSTEP_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI QUIET COMPONENTS CXX)

@@ -156,8 +156,9 @@ bool is_system_header(const std::string& name) {
                             "unsupported/Eigen/", "cuda", "cublas", "cudnn", "instruction_twins"}) {
     if (name.starts_with(start)) return false;
   }
-  const std::set<std::string> others = {"iconv.h", "math.h",  "mma.h",      "mpi.h",
-                                        "nccl.h",  "pcre2.h", "utf8proc.h", "zlib.h"};
+  const std::set<std::string> others = {"iconv.h", "math.h",     "mma.h",    "mpi.h",
+                                        "nccl.h",  "pcre2.h",    "jerror.h", "jpeglib.h",
+                                        "png.h",   "utf8proc.h", "zlib.h"};
   return name.ends_with(".h") && !others.contains(name) && !name.ends_with("intrin.h") &&
          name != "arm_neon.h";
 }

@@ -1,0 +1,12 @@
+if(NOT LOCKSTEP_APPS OR NOT JPEG_FOUND OR NOT PNG_FOUND)
+  return()
+endif()
+
+set(slow_cases Slow*)
+lockstep_test(vision_test *.cpp)
+target_link_libraries(vision_test PRIVATE app_models lockstep)
+add_dependencies(vision_test lockstep_command)
+if(TARGET lockstep_emulated_command)
+  add_dependencies(vision_test lockstep_emulated_command)
+  target_compile_definitions(vision_test PRIVATE LOCKSTEP_HAS_EMULATOR)
+endif()
