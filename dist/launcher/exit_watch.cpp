@@ -15,6 +15,7 @@ void ExitWatch::check(std::deque<Worker>& workers, const Children& children, Con
     const Ending& rank = worker.ending();
     job_is_ending |= !worker.is_running() || rank.report.is_exiting;
     if (!worker.is_running()) continue;
+    if (!rank.how_stuck.empty()) return stuck_since_.clear();  // It has been killed.
     if (rank.report.timeout == 0 || !(rank.report.is_exiting || children.is_suspended(rank.pid)))
       return stuck_since_.clear();
     stuck_since_[rank.rank] = before.contains(rank.rank) ? before.at(rank.rank) : now;

@@ -50,7 +50,7 @@ Claim cluster_claim() {
   return slurm.is_whole() ? slurm : Claim();
 }
 
-void require_agreement(const std::optional<SettingValue>& stray, const SettingValue& trusted) {
+void refuse_contradiction(const std::optional<SettingValue>& stray, const SettingValue& trusted) {
   if (!stray || stray->text == trusted.text) return;
   fail<InputError>("{} contradicts {}. Unset {}, or set both RANK and WORLD_SIZE",
                    stray->to_string(), trusted.to_string(), stray->source);
@@ -69,8 +69,8 @@ Claim launcher_claim() {
   if (plain.is_whole()) return plain;
   Claim cluster = cluster_claim();
   if (!cluster.is_whole()) return plain.rank || plain.world_size ? plain : Claim();
-  require_agreement(plain.rank, *cluster.rank);
-  require_agreement(plain.world_size, *cluster.world_size);
+  refuse_contradiction(plain.rank, *cluster.rank);
+  refuse_contradiction(plain.world_size, *cluster.world_size);
   return cluster;
 }
 
