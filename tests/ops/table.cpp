@@ -1,6 +1,7 @@
 #include "tests/ops/table.h"
 
 #include "lockstep/autograd/ops.h"
+#include "lockstep/nn/detail/batch_norm.h"
 #include "lockstep/nn/functional.h"
 #include "lockstep/nn/recurrent.h"
 
@@ -137,6 +138,12 @@ const std::vector<OpRow>& op_table() {
       ROW(layer_norm_plain, layer_norm(x[0], {}, {}, 0.1)),
       ROW(add_layer_norm, stacked(add_layer_norm(x[0], x[1], x[2], x[3]))),
       ROW(group_norm, group_norm(x[0], 2, x[1], x[2])),
+      ROW(batch_norm, nn::detail::batch_norm(x[0], x[1], x[2], {}, {.group = 4})),
+      ROW(batch_norm_plain, nn::detail::batch_norm(x[0], {}, {}, {}, {.group = 999, .eps = 0.1})),
+      ROUGH_ROW(batch_norm_fused, nn::detail::batch_norm(x[0], x[1], x[2], x[3],
+                                      {.group = 4, .activation = Activation::relu})),
+      ROW(batch_norm_fixed, nn::detail::batch_norm(x[0], x[1], x[2], {},
+                                {.mean = x[3], .variance = abs(x[3]) + 1})),
       ROW(attention, scaled_dot_product_attention(x[0], x[1], x[2])),
       ROW(attention_causal, scaled_dot_product_attention(x[0], x[1], x[2], {.causal = true})),
       ROW(attention_masked,
