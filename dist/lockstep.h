@@ -14,6 +14,7 @@
 #include "lockstep/kernels/gpu.h"
 #include "lockstep/kernels/log.h"
 #include "lockstep/kernels/os.h"
+#include "lockstep/kernels/portable.h"
 #include "lockstep/nn/batch_norm.h"
 #include "lockstep/nn/custom_optim.h"
 #include "lockstep/nn/data/idx.h"

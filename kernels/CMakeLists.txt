@@ -21,12 +21,21 @@ macro(lockstep_cpu_variant name)
 endmacro()
 
 lockstep_cpu_variant(baseline)
+set(variants "")
+# Exact mode needs fused multiply-adds, which only Arm's baseline has. The demo has no exact mode.
+if(NOT LOCKSTEP_DEMO AND NOT CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  lockstep_cpu_variant(fused -DLOCKSTEP_EMULATE_FMA)
+  list(APPEND variants LOCKSTEP_FUSED_VARIANT)
+endif()
 if(LOCKSTEP_AVX AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   lockstep_cpu_variant(avx2 -mavx2 -mfma)
   # GCC 12 warns of the deliberately undefined vectors in its own AVX-512 headers.
   lockstep_cpu_variant(avx512 -mavx512f -mavx512dq -mfma
                        $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
+  list(APPEND variants LOCKSTEP_X86_VARIANTS)
+endif()
+if(variants)
   set_source_files_properties(cpu/backend.cpp DIRECTORY ${PROJECT_SOURCE_DIR}
-                              PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_X86_VARIANTS)
+                              PROPERTIES COMPILE_DEFINITIONS "${variants}")
 endif()
 set(LOCKSTEP_CPU_OBJECTS ${objects} PARENT_SCOPE)

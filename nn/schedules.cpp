@@ -1,7 +1,7 @@
-#include <cmath>
 #include <numbers>
 
 #include "lockstep/kernels/detail/check.h"
+#include "lockstep/kernels/portable.h"
 #include "lockstep/nn/optim.h"
 
 namespace lockstep::nn {
@@ -23,7 +23,7 @@ Schedule cosine_schedule(int64_t total_steps, int64_t warmup_steps, double final
     if (step >= total_steps) return final_factor;
     const double progress =
         static_cast<double>(step - warmup_steps) / static_cast<double>(total_steps - warmup_steps);
-    return final_factor + (1 - final_factor) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+    return final_factor + (1 - final_factor) * (1 + portable::cos(std::numbers::pi * progress)) / 2;
   };
 }
 

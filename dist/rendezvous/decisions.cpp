@@ -5,7 +5,7 @@
 
 #include "lockstep/dist/os/process.h"
 #include "lockstep/dist/os/text.h"
-#include "lockstep/kernels/detail/backend.h"
+#include "lockstep/kernels/cpu/rounding.h"
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/log.h"
 
@@ -16,7 +16,7 @@ Peer describe_self(const Settings& settings) {
           .machine = machine_identity(),
           .pid = process_id(),
           .affinity = core_affinity(),
-          .cpu_variant = cpu_variant(),
+          .cpu_variant = kernels::cpu::fuses() ? "fused" : "baseline",
           .choices = fmt::format("back end {}, algorithm {}", to_string(settings.backend),
                                  to_string(settings.algorithm))};
 }
@@ -65,21 +65,14 @@ void describe_layout(const std::vector<Peer>& peers, GroupInfo& info) {
 }
 
 void agree_on_cpu_variant(const std::vector<Peer>& peers, int rank) {
-  const auto uses = [&](std::string_view variant) {
-    return [variant](const Peer& peer) { return peer.cpu_variant == variant; };
-  };
-  for (const char* variant : {"baseline", "avx2"}) {
-    const auto narrowest = std::find_if(peers.begin(), peers.end(), uses(variant));
-    if (narrowest == peers.end()) continue;
-    if (std::all_of(peers.begin(), peers.end(), uses(variant))) return;
-    kernels::use_cpu_variant(variant);
-    if (rank == 0) {
-      log_notice(
-          fmt::format("all ranks use the {} CPU code, as rank {} does, so that they round alike",
-                      variant, narrowest - peers.begin()));
-    }
-    return;
-  }
+  const auto is_baseline = [](const Peer& peer) { return peer.cpu_variant == "baseline"; };
+  const auto first = std::find_if(peers.begin(), peers.end(), is_baseline);
+  if (first == peers.end() || std::all_of(peers.begin(), peers.end(), is_baseline)) return;
+  kernels::cpu::fall_back_to_baseline();
+  if (rank != 0) return;
+  log_notice(fmt::format(
+      "outside exact mode, all ranks use the baseline CPU code, as rank {} does, to round alike",
+      first - peers.begin()));
 }
 
 double cores_per_rank(const std::vector<Peer>& peers, int rank) {

@@ -12,7 +12,7 @@ Peer describe_self(const Settings& settings);
 void require_same_choices(const std::vector<Peer>& peers);
 // Fills in the ranks and the back end for host tensors.
 void describe_layout(const std::vector<Peer>& peers, GroupInfo& info);
-// Different vector code rounds differently, so all ranks use the narrowest that any has.
+// x86's baseline code rounds unlike all other, so if one rank uses it, all do.
 void agree_on_cpu_variant(const std::vector<Peer>& peers, int rank);
 // The usable cores, divided among the ranks that may run on the same ones.
 double cores_per_rank(const std::vector<Peer>& peers, int rank);

@@ -14,6 +14,8 @@ namespace lockstep::dist::detail {
 namespace {
 
 constexpr int64_t kCheckpointVersion = 2;
+// Raised by any change to the bits that the CPU computes. The first files have none.
+constexpr int64_t kCpuArithmetic = 2;
 constexpr std::string_view kModelPrefix = "model.", kExtraPrefix = "extra.",
                            kOptimizerPrefix = "optimizer.", kGroupPrefix = "group.",
                            kDefinitionPrefix = "run.";
@@ -103,6 +105,15 @@ void note_other_kernels(const Metadata& metadata, const std::string& live) {
                   printable(saved->second, 1000), live.empty() ? "the CPU" : live));
 }
 
+void note_other_arithmetic(const Metadata& metadata, Device device) {
+  const auto saved = metadata.find("cpu_arithmetic");
+  const bool is_same = saved != metadata.end() && saved->second == std::to_string(kCpuArithmetic);
+  if (is_same || device != Device::cpu) return;
+  log_notice(
+      "this run's last bits will differ from an unbroken one's: it was saved by a version of "
+      "Lockstep whose CPU kernels round otherwise");
+}
+
 // The entries whose names have the prefix, without it.
 template <class Entries>
 void take_prefixed(const Entries& entries, std::string_view prefix, const auto& take) {
@@ -161,6 +172,7 @@ Outline load_on_this_rank(const Checkpoint& run) {
   optimizer_in(file, run).load_into(run.optimizer, run.shared.parameters());
   run.shared.model.load_state_dict(weights);
   run.shared.extras.load_state_dict(extras);
+  note_other_arithmetic(file.metadata, run.shared.group.device());
   return {true, position};
 }
 
@@ -182,6 +194,7 @@ Safetensors contents_of(const Checkpoint& run, const RunPosition& position) {
   Safetensors contents;
   contents.metadata = {{"format", "pt"},
                        {"checkpoint_version", std::to_string(kCheckpointVersion)},
+                       {"cpu_arithmetic", std::to_string(kCpuArithmetic)},
                        {"step", std::to_string(position.step)},
                        {"batches", std::to_string(position.batches)},
                        {"non_finite_streak", std::to_string(position.non_finite_streak)}};

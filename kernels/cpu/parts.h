@@ -19,6 +19,9 @@ bool is_out_of_range(const Context& context, IndexFault::Kind kind, int64_t inde
 namespace baseline {
 void add_vector_kernels(Table& table);
 }
+namespace fused {  // The baseline, with FMA emulated.
+void add_vector_kernels(Table& table);
+}
 namespace avx2 {
 void add_vector_kernels(Table& table);
 }

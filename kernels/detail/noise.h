@@ -4,6 +4,7 @@
 
 #include "lockstep/kernels/detail/philox.h"
 #include "lockstep/kernels/detail/table.h"
+#include "lockstep/kernels/portable.h"
 
 // Distributions, written once for both back ends.
 namespace lockstep::kernels {
@@ -14,8 +15,16 @@ LOCKSTEP_INLINE void make_normal(float* values) {
   for (int j = 0; j < 4; j += 2) {
     const double radius = ::sqrt(-2 * ::log(1.0 - values[j]));
     const double angle = 2 * 3.141592653589793 * values[j + 1];
-    values[j] = static_cast<float>(radius * ::cos(angle));
-    values[j + 1] = static_cast<float>(radius * ::sin(angle));
+    double x = radius * ::cos(angle), y = radius * ::sin(angle);
+#ifndef __CUDA_ARCH__
+    if (!rounds_alike(x) || !rounds_alike(y)) {
+      const double portable_radius = ::sqrt(-2 * portable::log(1.0 - values[j]));
+      x = portable_radius * portable::cos(angle);
+      y = portable_radius * portable::sin(angle);
+    }
+#endif
+    values[j] = static_cast<float>(x);
+    values[j + 1] = static_cast<float>(y);
   }
 }
 

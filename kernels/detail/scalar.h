@@ -47,6 +47,21 @@ LOCKSTEP_INLINE To convert(From value) {
   }
 }
 
+// By squaring, for an exponent of 0 or more. Unlike pow, it is the same with every math library.
+LOCKSTEP_INLINE double integer_power(double base, int64_t exponent) {
+  double power = 1;
+  for (; exponent > 0; exponent /= 2, base *= base) {
+    if (exponent % 2 != 0) power *= base;
+  }
+  return power;
+}
+
+// Math libraries differ in the last few bits of an f64. This is true, as it nearly always is, if
+// those cannot change its rounding to f32. If not, ask the slower functions of portable.h.
+LOCKSTEP_INLINE bool rounds_alike(double value) {
+  return float(value * (1 - 0x1p-44)) == float(value * (1 + 0x1p-44));
+}
+
 // The type in which arithmetic on T is done.
 template <class T>
 using Arithmetic = std::conditional_t<std::is_same_v<T, BFloat16>, float, T>;

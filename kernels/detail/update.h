@@ -103,8 +103,8 @@ struct AdamStep {
         fresh1(float(1 - group.beta1)),
         beta2(float(group.beta2)),
         fresh2(float(1 - group.beta2)),
-        step_size(float(group.lr / (1 - ::pow(group.beta1, double(step))))),
-        root_correction(float(1 / ::sqrt(1 - ::pow(group.beta2, double(step))))),
+        step_size(float(group.lr / (1 - integer_power(group.beta1, step)))),
+        root_correction(float(1 / ::sqrt(1 - integer_power(group.beta2, step)))),
         eps(group.eps) {}
 
   template <class T>

@@ -7,6 +7,7 @@
 
 #include "lockstep/autograd/ops.h"
 #include "lockstep/kernels/detail/check.h"
+#include "lockstep/kernels/portable.h"
 #include "lockstep/tensor/random.h"
 
 namespace lockstep::nn::init {
@@ -43,14 +44,15 @@ Tensor uniform_with_std(const Tensor& x, double std) {
 }
 
 // The chance that a standard normal value lies above z.
-double tail_above(double z) { return std::erfc(z / std::numbers::sqrt2) / 2; }
+double tail_above(double z) { return portable::erfc(z / std::numbers::sqrt2) / 2; }
 
 // The inverse, for a chance of at most a half, by Newton's method on the logarithm.
 double value_with_tail(double chance) {
-  double z = std::sqrt(-2 * std::log(2 * chance));
+  double z = std::sqrt(-2 * portable::log(2 * chance));
   for (int round = 0; round < 5; ++round) {
     const double tail = tail_above(z);
-    z += std::log(tail / chance) * tail * std::sqrt(2 * std::numbers::pi) * std::exp(z * z / 2);
+    z += portable::log(tail / chance) * tail * std::sqrt(2 * std::numbers::pi) *
+         portable::exp(z * z / 2);
   }
   return z;
 }

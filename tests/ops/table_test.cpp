@@ -7,6 +7,7 @@
 #include "lockstep/autograd/autograd.h"
 #include "lockstep/autograd/ops.h"
 #include "lockstep/kernels/detail/backend.h"
+#include "lockstep/kernels/portable.h"
 #include "lockstep/tensor/safetensors.h"
 #include "tests/ops/device.h"
 #include "tests/support/expect.h"
@@ -224,6 +225,30 @@ TEST_P(OpTable, MatchesPyTorchAndFiniteDifferences) {
       if (variant == variant_) break;
     }
     check_gradient(item);
+  }
+}
+
+TEST_P(OpTable, GivesTheSameBitsOnEveryCpuVariant) {
+  if (device_ != Device::cpu) GTEST_SKIP() << "a GPU has no variants";
+  const portable::KernelScope scope;
+  // The sign of a NaN is the processor's choice.
+  const auto with_plain_nans = [](const Tensor& x) {
+    return x.dtype() == DType::f32 ? where(eq(x, x), x.detach(), double{NAN}) : x;
+  };
+  const OpRow& row = op_table()[GetParam()];
+  for (const std::string& spec : split(recorded().metadata.at(row.name), '|')) {
+    const Case item{row, spec};
+    kernels::use_cpu_variant(variant_);
+    const std::vector<Tensor> want = item.run(device_);
+    for (const std::string variant : {"baseline", "avx2"}) {
+      if (variant == variant_) break;
+      kernels::use_cpu_variant(variant);
+      const std::vector<Tensor> got = item.run(device_);
+      for (size_t i = 0; i < want.size(); ++i) {
+        EXPECT_TRUE(same_bits(with_plain_nans(got[i]), with_plain_nans(want[i])))
+            << variant << ", " << spec << ", result " << i;
+      }
+    }
   }
 }
 

@@ -39,7 +39,7 @@ class Head {
         if (total != 0) scale_row(row, count, 1 / total);
         tops_[first + i] = shift;
         // Infinity makes the backward pass find probabilities of zero too.
-        log_totals_[first + i] = total != 0 ? logf(total) : kInfinity;
+        log_totals_[first + i] = total != 0 ? scalar_log(total) : kInfinity;
         memset(row + count, 0, (visible - count) * sizeof(float));
       }
       multiply(rows, shape_.depth, visible, {scores_, score_step_, 1}, values,

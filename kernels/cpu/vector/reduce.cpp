@@ -23,6 +23,10 @@ float reduce_row(const float* x, int64_t count) {
   float values[kLanes], result = x[0];
   store(values, best);
   for (float value : values) result = Op::value(result, value);
+  // Of zeros with both signs the first wins, whichever lanes they were in.
+  for (int64_t i = 0; result == 0 && i < count; ++i) {
+    if (x[i] == 0) return x[i];
+  }
   return result;
 }
 

@@ -14,7 +14,7 @@ void softmax(const Context&, Rows rows, bool logarithm, const float* x, float* y
     const float top = row_max(in, rows.width);
     const float total = sum_of_exps(in, rows.width, top, logarithm ? nullptr : out);
     if (!logarithm) return scale_row(out, rows.width, 1 / total);
-    const Vec log_total(logf(total));
+    const Vec log_total = log_of(Vec(total));
     each_vector(rows.width, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
       lanes.set(out + i, lanes.get(in + i) - Vec(top) - log_total);
     });
@@ -49,7 +49,7 @@ void cross_entropy(const Context& context, Rows rows, const float* logits, const
     if (counted[row] == 0) return;
     const float* in = logits + row * rows.width;
     const float top = row_max(in, rows.width);
-    const float log_total = logf(sum_of_exps(in, rows.width, top, nullptr));
+    const float log_total = scalar_log(sum_of_exps(in, rows.width, top, nullptr));
     log_sum_exp[row] = top;
     log_sum_exp[rows.count + row] = log_total;
     losses[row] = log_total - (in[labels[row]] - top);

@@ -96,16 +96,18 @@ struct Points {
   float* data = nullptr;
 };
 
-// Of whole vectors, roughly.
-float sum_of_squares(const float* x, int64_t count) {
-  Vec sums[4] = {Vec(0.f), Vec(0.f), Vec(0.f), Vec(0.f)};
-  const float* end = x + count;
-  for (; end - x >= 4 * kLanes; x += 4 * kLanes) {
-    LOCKSTEP_UNROLL for (int i = 0; i < 4; ++i) sums[i] =
-        multiply_add(load(x + i * kLanes), load(x + i * kLanes), sums[i]);
-  }
-  for (; x < end; x += kLanes) sums[0] = multiply_add(load(x), load(x), sums[0]);
-  return lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+// Over some pixels of `depth` channels. Each channel is summed first, so the padding changes
+// nothing.
+float sum_of_squares(const float* x, int64_t pixels, int64_t depth) {
+  return sum_over(depth, [&](int64_t channel, auto) LOCKSTEP_LOOP {
+    Vec even(0.f), odd(0.f);
+    const float* at = x + channel;
+    for (int64_t pairs = pixels / 2; pairs > 0; --pairs, at += 2 * depth) {
+      even = multiply_add(load(at), load(at), even);
+      odd = multiply_add(load(at + depth), load(at + depth), odd);
+    }
+    return (pixels % 2 != 0 ? multiply_add(load(at), load(at), even) : even) + odd;
+  });
 }
 
 // One image, channels-last, with margins of zeros out to whole tiles.
@@ -135,7 +137,7 @@ struct Image {
     constexpr float kMostEnergy = 4096;  // Of one row, over that of a usual one.
     float most = 0;
     for (int64_t y = 0; y < height; ++y) {
-      energies[y] = sum_of_squares(at(top + y, left), width * depth);
+      energies[y] = sum_of_squares(at(top + y, left), width, depth);
       if (!(energies[y] < kInfinity)) return false;
       most = op::Max::value(most, energies[y]);
     }
