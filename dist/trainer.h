@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "lockstep/dist/process_group.h"
 #include "lockstep/nn/data/loader.h"
@@ -49,7 +50,8 @@ struct StepReport {
 struct TrainerOptions {
   // The most rows in one forward pass; 0 for a rank's whole share.
   int64_t micro_batch = 0;
-  // The same bits at any world size. Without a micro_batch it takes an eighth of the batch.
+  // The same bits at any world size, and on any CPU. Without a micro_batch it takes an eighth of
+  // the batch.
   bool exact = false;
   double clip = 0;               // The most that the global gradient's norm may be; 0 for no limit.
   nn::Schedule schedule = {};    // By default, a constant rate.
@@ -95,6 +97,11 @@ struct TrainerOptions {
   // State that no step reads or trains, such as the best weights so far. It moves to the device,
   // and is saved and restored in place. The program must keep it the same on all ranks.
   NamedTensors extra_buffers = {};
+  // Each rank's part of the global batch, in proportion, such as {3, 1}. Empty for equal parts.
+  std::vector<int64_t> shares = {};
+  // Lets train() move rows from slow ranks to fast ones, starting from `shares`. Outside exact
+  // mode, that changes the last bits from run to run.
+  bool auto_shares = false;
 };
 
 // Runs the training loop, so that the number of ranks changes only its speed:

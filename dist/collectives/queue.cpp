@@ -1,14 +1,13 @@
 #include "lockstep/dist/collectives/queue.h"
 
 #include "lockstep/dist/collectives/algorithms.h"
-#include "lockstep/kernels/detail/activity.h"
+#include "lockstep/dist/collectives/blocking_call.h"
 
 namespace lockstep::dist::detail {
 namespace {
 
 constexpr int64_t kSetupSequence = INT64_MIN;
 
-constexpr activity::Event kBlockingCall{activity::Event::Kind::call, "waiting"};
 constexpr activity::Event kPassingCall{activity::Event::Kind::call, "moving data"};
 
 void trace_collective(const QueuedCall& queued) {
@@ -67,7 +66,7 @@ std::shared_ptr<QueuedCall> Queue::enqueue(Call call) {
 }
 
 void Queue::run(Call call) {
-  const activity::Span span(kBlockingCall);
+  const BlockingCall blocking;
   std::shared_ptr<QueuedCall> queued;
   {
     const std::lock_guard turn(thread_);
@@ -92,7 +91,7 @@ std::shared_ptr<QueuedCall> Queue::submit(Call call) {
 
 void Queue::wait(QueuedCall& queued) {
   if (!queued.is_done()) {
-    const activity::Span span(kBlockingCall);
+    const BlockingCall blocking;
     const std::lock_guard turn(thread_);
     drive([&] { return queued.is_done(); });
   }
@@ -105,7 +104,7 @@ bool Queue::test(QueuedCall& queued) {
   state_.throw_if_failed();
   // The caller may be polling in a loop, on a core that another rank needs.
   if (!pace_.may_spin) {
-    const activity::Span span(kBlockingCall);
+    const BlockingCall blocking;
     std::this_thread::yield();
   }
   return false;

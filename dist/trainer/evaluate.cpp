@@ -84,16 +84,16 @@ class EvalMode {
 
 }  // namespace
 
-Evaluation evaluate(nn::Module& model, nn::DataLoader& loader, const ProcessGroup& group,
-                    const Measure& measure, const TrainerOptions& options,
-                    const std::function<bool()>& wants_to_stop) {
+Evaluation evaluate(nn::Module& model, nn::DataLoader& loader, const nn::Shard& shard,
+                    const ProcessGroup& group, const Measure& measure,
+                    const TrainerOptions& options, const std::function<bool()>& wants_to_stop) {
   const activity::PhaseScope phase(activity::Phase::evaluating);
   require_same_rows(loader, group);
   const EvalMode mode(model);
   const NoGrad no_grad;
   const GatherGuard guard(options);
   const Autocast precision(options.precision, options.activations);
-  loader.set_shard({group.rank(), group.world_size(), options.micro_batch, options.exact});
+  loader.set_shard(shard);
   loader.seek(0);
 
   const auto measure_batch = [&](int64_t batch, std::vector<Term>& terms) {

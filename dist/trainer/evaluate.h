@@ -15,8 +15,8 @@ struct Evaluation {
 
 // Trainer::evaluate. Given `wants_to_stop`, it ends early if that says so on any rank, or if one
 // rank's part throws.
-Evaluation evaluate(nn::Module& model, nn::DataLoader& loader, const ProcessGroup& group,
-                    const Measure& measure, const TrainerOptions& options,
-                    const std::function<bool()>& wants_to_stop);
+Evaluation evaluate(nn::Module& model, nn::DataLoader& loader, const nn::Shard& shard,
+                    const ProcessGroup& group, const Measure& measure,
+                    const TrainerOptions& options, const std::function<bool()>& wants_to_stop);
 
 }  // namespace lockstep::dist::detail

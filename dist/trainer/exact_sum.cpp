@@ -22,8 +22,8 @@ void add_into(const Tensor& sum, const Tensor& term) {
 
 class ExactSum final : public GradientSum {
  public:
-  ExactSum(const Replicated& shared, const ProcessGroup& group, int64_t micro_batch)
-      : group_(group), micro_batch_(micro_batch), total_(shared, group) {}
+  ExactSum(const Replicated& shared, const ProcessGroup& group, const nn::Shard& shard)
+      : group_(group), shard_(shard), total_(shared, group) {}
   GradientBuffer& total() override { return total_; }
   void sum(std::span<const nn::Batch> share, const LossFunction& forward) override;
 
@@ -36,7 +36,8 @@ class ExactSum final : public GradientSum {
 
   const ProcessGroup group_;
   const int rank_ = group_.rank(), ranks_ = group_.world_size();
-  const int64_t micro_batch_;
+  const nn::Shard& shard_;
+  const int64_t micro_batch_ = shard_.micro_batch;
   GradientBuffer total_;
   std::vector<std::unique_ptr<GradientBuffer>> spares_;
 };
@@ -75,6 +76,13 @@ void ExactSum::sum(std::span<const nn::Batch> share, const LossFunction& forward
 
   total_.add_vote();
   if (ranks_ > 1) {
+    const auto [first, rows] = shard_.share_of(global_rows);
+    LOCKSTEP_REQUIRE(
+        share.front().first_row == first &&
+            share.back().first_row + share.back().rows == first + rows,
+        "exact mode needs this rank's {} rows from row {}, but got rows {} to {}. Take them from "
+        "the Trainer's loader, and keep none across a call to train.",
+        rows, first, share.front().first_row, share.back().first_row + share.back().rows);
     const activity::PhaseScope phase(activity::Phase::backward);
     for (size_t i = 0; i < tree.subtrees().size(); ++i) {
       total_.own_check().add_squares(buffer(i).gradients().data<float>(),
@@ -103,7 +111,9 @@ void ExactSum::compute_leaf(const GradientBuffer& leaf, const Loss& loss) {
 }
 
 SumTree ExactSum::subtrees_of(int rank, int64_t global_rows) const {
-  const auto [first, rows] = nn::Shard{rank, ranks_, micro_batch_, true}.share_of(global_rows);
+  nn::Shard theirs = shard_;
+  theirs.index = rank;
+  const auto [first, rows] = theirs.share_of(global_rows);
   SumTree tree(micro_batches_in(global_rows, micro_batch_));
   for (int64_t row = first; row < first + rows; row += micro_batch_) {
     tree.push({row / micro_batch_, row / micro_batch_ + 1}, [](size_t) {});
@@ -157,8 +167,8 @@ void ExactSum::finish_across_ranks(int64_t global_rows) {
 }  // namespace
 
 std::unique_ptr<GradientSum> make_exact_sum(const Replicated& shared, const ProcessGroup& group,
-                                            int64_t micro_batch) {
-  return std::make_unique<ExactSum>(shared, group, micro_batch);
+                                            const nn::Shard& shard) {
+  return std::make_unique<ExactSum>(shared, group, shard);
 }
 
 }  // namespace lockstep::dist::detail

@@ -17,8 +17,8 @@ class GradientSum {
 
 // As fast as it can.
 std::unique_ptr<GradientSum> make_bucket_sum(const Replicated& shared, const ProcessGroup& group);
-// In an order that does not depend on the ranks.
+// In an order that does not depend on the ranks. It follows later changes to the shard's weights.
 std::unique_ptr<GradientSum> make_exact_sum(const Replicated& shared, const ProcessGroup& group,
-                                            int64_t micro_batch);
+                                            const nn::Shard& shard);
 
 }  // namespace lockstep::dist::detail

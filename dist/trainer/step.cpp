@@ -10,15 +10,14 @@ namespace lockstep::dist::detail {
 
 TrainingStep::TrainingStep(const Replicated& shared, nn::Optimizer& optimizer,
                            const ProcessGroup& group, LossFunction loss,
-                           const TrainerOptions& options)
+                           const TrainerOptions& options, const nn::Shard& shard)
     : optimizer_(optimizer),
       loss_(std::move(loss)),
       forward_([this](const nn::Batch& batch) { return forward(batch); }),
       options_(options),
       device_(group.device()),
       ranks_(group.world_size()),
-      sum_(options.exact ? make_exact_sum(shared, group, options.micro_batch)
-                         : make_bucket_sum(shared, group)),
+      sum_(options.exact ? make_exact_sum(shared, group, shard) : make_bucket_sum(shared, group)),
       ahead_(group),
       results_(zeros({kResults}, DType::f32, device_)),
       scale_(raw::view(results_, {}, {}, kScale)) {

@@ -19,7 +19,7 @@ struct Outcome {
 class TrainingStep {
  public:
   TrainingStep(const Replicated& shared, nn::Optimizer& optimizer, const ProcessGroup& group,
-               LossFunction loss, const TrainerOptions& options);
+               LossFunction loss, const TrainerOptions& options, const nn::Shard& shard);
 
   void follow(const Replicated& shared) { sum_->total().follow(shared); }
   // `number` counts from 0.

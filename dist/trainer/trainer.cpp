@@ -11,10 +11,12 @@
 #include "lockstep/dist/trainer/evaluate.h"
 #include "lockstep/dist/trainer/fast_kernels.h"
 #include "lockstep/dist/trainer/loss_watch.h"
+#include "lockstep/dist/trainer/shares.h"
 #include "lockstep/dist/trainer/step.h"
 #include "lockstep/dist/trainer/step_graph.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/portable.h"
 #include "lockstep/nn/detail/draws.h"
 
 namespace lockstep::dist {
@@ -102,6 +104,8 @@ struct Trainer::State {
   std::filesystem::path checkpoint_path = options.checkpoint;
   detail::Checkpoint checkpoint{checkpoint_path, shared, optimizer, definition};
   std::optional<detail::StopSignals> signals = {};
+  std::optional<portable::KernelScope> portable_kernels = {};
+  std::optional<detail::Shares> shares = {};
   std::optional<detail::TrainingStep> step = {};
   std::optional<detail::StepGraph> graph = {};
 
@@ -238,7 +242,7 @@ detail::Evaluation Trainer::State::evaluate(nn::DataLoader& held_out, const Meas
   follow_program();
   std::function<bool()> vote;
   if (may_end_early) vote = [this] { return wants_to_stop(); };
-  return detail::evaluate(model, held_out, group, measure, options, vote);
+  return detail::evaluate(model, held_out, shares->shard(), group, measure, options, vote);
 }
 
 bool Trainer::State::stop_if_agreed() {
@@ -269,7 +273,9 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   agreed["CUDA graph"] = options.cuda_graph ? "on" : "off";
   agreed["couples_rows"] = options.couples_rows ? "on" : "off";
   agreed["activations"] = to_string(options.activations);
+  agreed["shares"] = detail::describe_shares(options);
   detail::require_agreement(agreed, group);
+  detail::require_valid_shares(options, group.world_size());
 
   state_.reset(
       new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
@@ -278,15 +284,12 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   if (!state.options.save_frozen) state.checkpoint.base = detail::BaseWeights(model);
   state.checkpoint.gpu_kernels =
       detail::agree_on_fast_kernels(state.shared.parameters(), group, state.options);
-  loader.set_shard({group.rank(),
-                    group.world_size(),
-                    state.options.micro_batch,
-                    state.options.exact,
-                    {},
-                    granule});
+  if (state.options.exact) state.portable_kernels.emplace();
+  state.shares.emplace(state.options, loader, group, granule);
   state.position.batches = loader.position();
-  state.step.emplace(state.shared, optimizer, group,
-                     detail::watched(std::move(loss), state.shared, state.options), state.options);
+  loss = state.shares->timed(detail::watched(std::move(loss), state.shared, state.options));
+  state.step.emplace(state.shared, optimizer, group, std::move(loss), state.options,
+                     state.shares->shard());
   if (state.options.cuda_graph) state.graph.emplace(*state.step, state.shared, optimizer, group);
   if (state.options.stop_on_signals) state.signals.emplace();
 }
@@ -298,8 +301,10 @@ bool Trainer::train(int64_t total_steps) {
   state.position.batches = state.loader.position();
   state.begin();
   while (state.position.step < total_steps && !state.stop_agreed) {
+    state.shares->begin_step();
     const std::vector<nn::Batch> share = state.loader.next_micro_batches();
     state.take_step(share, state.loader.position());
+    state.shares->end_step(share);
   }
   state.collect();
   return !state.stop_if_agreed();

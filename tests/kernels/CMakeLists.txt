@@ -1,3 +1,10 @@
+add_executable(pinned_bits pinned_bits.cpp ${PROJECT_SOURCE_DIR}/apps/models/gpt/key_value_cache.cpp)
+target_include_directories(pinned_bits PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(pinned_bits PRIVATE lockstep_internal lockstep)
+
+lockstep_test(kernels_test *_test.cpp)
+add_dependencies(kernels_test pinned_bits)
+
 if(NOT LOCKSTEP_SANITIZE AND CMAKE_SYSTEM_NAME STREQUAL Linux AND TARGET lockstep_avx2)
   add_test(NAME CpuVariants.ShareNoCode
            COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=${LOCKSTEP_CPU_OBJECTS}"

@@ -1,10 +1,29 @@
 #include "apps/commands/train/setup.h"
 
 #include <algorithm>
+#include <sstream>
 
 #include "apps/cli/refuse.h"
 
 namespace lockstep::apps {
+namespace {
+
+void read_shares(const std::string& text, StepFlags& flags) {
+  flags.shares.clear();
+  flags.auto_shares = text == "auto";
+  if (flags.auto_shares) return;
+  if (text.find_first_not_of("0123456789,") != text.npos ||
+      text.find_first_of("123456789") == text.npos || ("," + text + ",").find(",,") != text.npos) {
+    refuse(
+        "must be auto, or a whole number for each rank such as 3,1, and not all 0, but got \"{}\"",
+        text);
+  }
+  std::istringstream parts(text);
+  for (std::string part; std::getline(parts, part, ',');)
+    flags.shares.push_back(cli::parse_integer(part, 0, nn::Shard::kMostWeight));
+}
+
+}  // namespace
 
 void add_step_flags(cli::Command& command, StepFlags& flags) {
   TaskOptions& task = flags.task;
@@ -24,7 +43,11 @@ void add_step_flags(cli::Command& command, StepFlags& flags) {
   command.flag("--micro-batch", flags.micro_batch, "The most rows in one forward pass").at_least(1);
   command.flag("--recompute", task.recompute,
                "gpt: run each block again in backward, to save memory");
-  command.flag("--exact", flags.exact, "The same bits at any number of ranks");
+  command.flag("--exact", flags.exact, "The same bits at any number of ranks, on any CPU");
+  command
+      .custom("--shares", "Each rank's part of the batch, in proportion; or auto, by their speeds",
+              [&flags](const std::string& text) { read_shares(text, flags); })
+      .value_name("3,1");
   command
       .flag("--optimizer", flags.optimizer, "Default: sgd for toy and mlp, adamw for cnn and gpt")
       .one_of({"sgd", "adam", "adamw"});
@@ -72,7 +95,9 @@ dist::TrainerOptions make_trainer_options(const StepFlags& flags, const Task& ta
           .precision = precision,
           .cuda_graph = flags.cuda_graph,
           .definition = {{"model", task.description}},
-          .activations = precision};
+          .activations = precision,
+          .shares = flags.shares,
+          .auto_shares = flags.auto_shares};
 }
 
 }  // namespace lockstep::apps

@@ -15,6 +15,8 @@ struct StepFlags {
   double clip = 0;
   std::string precision = "f32";
   bool cuda_graph = false;
+  std::vector<int64_t> shares;
+  bool auto_shares = false;
 };
 
 // All but --data and the flags that only make sense with it.
