@@ -1,6 +1,6 @@
 // The --data sources, and `lockstep predict` after a real `lockstep train`.
-#include <sstream>
 
+#include "tests/data/commands.h"
 #include "apps/data/source.h"
 #include "lockstep/autograd/ops.h"
 #include "lockstep/tensor/npy.h"
@@ -11,47 +11,6 @@
 
 namespace lockstep::test {
 namespace {
-
-using Lines = std::vector<std::string>;
-
-Lines lines_in(const std::string& text) {
-  Lines lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
-}
-
-class DataCommands : public testing::Test {
- protected:
-  std::string path(std::string_view name) const { return folder_ / name; }
-  std::string file(std::string_view name, std::string_view text) const {
-    write_file(path(name), text);
-    return path(name);
-  }
-  std::string arrays(std::string_view name, const Tensor& x, const Tensor& y) const {
-    save_safetensors(path(name), {{"x", x}, {"y", y}});
-    return path(name);
-  }
-
-  Outcome train(Args flags) const {
-    flags.insert(flags.begin(),
-                 {program("lockstep"), "train", "mlp", "--out", path("run"), "--width", "16",
-                  "--lr", "0.01", "--steps", "200", "--device", "cpu"});
-    return run(flags);
-  }
-  Outcome predict(Args flags) const {
-    flags.insert(flags.begin(), {program("lockstep"), "predict", path("run")});
-    return run(flags);
-  }
-  void expect_refusal(const Args& flags, Phrases phrases) const {
-    const Outcome outcome = predict(flags);
-    EXPECT_EQ(outcome.code, 2) << outcome;
-    EXPECT_EQ(outcome.out, "");
-    EXPECT_TRUE(contains(outcome.err, phrases));
-  }
-
-  TempDir folder_;
-};
 
 TEST_F(DataCommands, SourcesGiveTheModelsWidths) {
   const auto source =
