@@ -134,7 +134,17 @@ int Command::execute(char** argv) {
 
 int Command::main(int argc, char** argv) {
   try {
+    // A recall may change the working directory, and the ranks get the words that it gave.
+    std::error_code ignored;
+    std::string self = argv[0];
+    if (self.find('/') != std::string::npos) self = std::filesystem::absolute(self, ignored);
     Command* chosen = parse(*this, {argv + 1, argv + argc});
+    std::vector<char*> recalled = {self.data()};
+    if (chosen != nullptr && !chosen->recalled_words_.empty()) {
+      for (std::string& word : chosen->recalled_words_) recalled.push_back(word.data());
+      recalled.push_back(nullptr);
+      argv = recalled.data();
+    }
     const int code = chosen == nullptr ? 0 : chosen->execute(argv);
     flush_results();
     return code;

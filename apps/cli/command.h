@@ -39,6 +39,14 @@ struct Flag {
   std::function<void(const std::string&)> store;
 };
 
+// A flag as it was given.
+struct Argument {
+  std::string name;                  // The first of its names.
+  std::optional<std::string> value;  // None for a switch.
+  bool is_path = false;
+};
+using Arguments = std::vector<Argument>;
+
 class Command {
  public:
   Command(std::string name, std::string description);
@@ -71,6 +79,12 @@ class Command {
   void device_flags();
   // Adds all of the common flags. The action then runs once in each of --nproc ranks.
   void runs_on_ranks(int default_nproc = 1);
+
+  // If a required flag is missing, `function` may give all the flags to use in place of those
+  // given.
+  using Recall = std::function<std::optional<Arguments>(const Arguments& given)>;
+  void recall(Recall function) { recall_ = std::move(function); }
+  const Arguments& given() const { return given_; }
 
   // Runs before any rank starts, and again in each: the place for cheap checks of flags and paths.
   void check(std::function<void()> function) { check_ = std::move(function); }
@@ -139,6 +153,9 @@ class Command {
   std::vector<std::string>* rest_ = nullptr;
   std::optional<int> nproc_;
   int default_nproc_ = 0;  // 0: the command starts no ranks.
+  Arguments given_;
+  Recall recall_;
+  std::vector<std::string> recalled_words_;
   std::function<void()> check_;
   std::function<int()> action_;
 };

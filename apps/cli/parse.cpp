@@ -5,6 +5,7 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 #include <cstdio>
+#include <optional>
 
 #include "lockstep/kernels/error.h"
 
@@ -15,7 +16,7 @@ namespace lockstep::cli {
 class Parser {
  public:
   Parser(Command& root, std::vector<std::string> words)
-      : words_(std::move(words)), app_(root.description_, root.name_) {
+      : root_(root), words_(std::move(words)), app_(root.description_, root.name_) {
     app_.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
     app_.get_formatter()->column_width(36);
     declare(root, app_, 0);
@@ -26,11 +27,19 @@ class Parser {
     try {
       app_.parse(words_);
     } catch (const CLI::Success& request) {
+      store_values();
       app_.exit(request);
       return nullptr;
     } catch (const CLI::ParseError& error) {
-      refuse(error.what());
+      const bool is_incomplete = dynamic_cast<const CLI::RequiredError*>(&error) != nullptr;
+      if (is_incomplete && app_.remaining_size(true) == 0 && recall())
+        return Parser(root_, chosen_->recalled_words_).parse();
+      store_values();
+      refuse(is_incomplete && chosen_->recall_ && app_.remaining_size(true) > 0
+                 ? CLI::ExtrasError(app_.remaining(true)).what()
+                 : error.what());
     }
+    store_values();
     if (!chosen_->action_) refuse("a command is needed, one of" + subcommand_names());
     if (chosen_->rest_ != nullptr && chosen_->rest_->empty()) {
       refuse(chosen_->rest_usage_ + " is missing");
@@ -48,22 +57,51 @@ class Parser {
     app.require_subcommand(0, 1);
     for (Command& child : command.subcommands_) {
       CLI::App& child_app = *app.add_subcommand(child.name_, child.description_);
-      if (next < words_.size() && words_[next] == child.name_) declare(child, child_app, next + 1);
+      if (next >= words_.size() || words_[next] != child.name_) continue;
+      subcommands_.push_back(child.name_);
+      declare(child, child_app, next + 1);
     }
   }
 
-  static void declare(const Flag& flag, CLI::App& app) {
+  void declare(const Flag& flag, CLI::App& app) {
     if (flag.placeholder.empty()) {
-      app.add_flag_callback(flag.names, [&flag] { flag.set(""); }, flag.help);
+      app.add_flag_callback(flag.names, [this, &flag] { note(flag, {}); }, flag.help);
       return;
     }
-    const auto store = [&flag](const CLI::results_t& given) {
-      for (const std::string& text : given) flag.set(text);
+    const auto store = [this, &flag](const CLI::results_t& given) {
+      for (const std::string& text : given) note(flag, text);
       return true;
     };
     CLI::Option& option = *app.add_option(flag.names, CLI::callback_t(store), flag.help);
     option.type_name(flag.placeholder)->default_str(flag.default_text)->required(flag.is_required);
     if (flag.names.starts_with('-')) flag.repeats ? option.take_all() : option.take_last();
+  }
+
+  void note(const Flag& flag, std::optional<std::string> value) {
+    const std::string& kind = flag.placeholder;
+    given_flags_.push_back(&flag);
+    given_.push_back({flag.names.substr(0, flag.names.find(',')), std::move(value),
+                      kind == "PATH" || kind == "DIR" || kind == "FILE"});
+  }
+
+  // Only once it is known that these words are the final ones.
+  void store_values() {
+    for (size_t i = 0; i < given_.size(); ++i) given_flags_[i]->set(given_[i].value.value_or(""));
+    chosen_->given_ = given_;
+  }
+
+  // Whether the command has a whole command line to put in place of this one.
+  bool recall() {
+    std::vector<std::string>& words = chosen_->recalled_words_;
+    if (!chosen_->recall_ || !words.empty()) return false;
+    const std::optional<Arguments> all = chosen_->recall_(given_);
+    if (!all) return false;
+    words = subcommands_;
+    for (const Argument& argument : *all) {
+      if (argument.name.starts_with('-')) words.push_back(argument.name);
+      if (argument.value) words.push_back(*argument.value);
+    }
+    return true;
   }
 
   // CLI11 never sees these words: it would read flags among them, and split "[a,b]".
@@ -91,7 +129,10 @@ class Parser {
     throw InputError(reason + "\nSee `" + path_ + "--help`.");
   }
 
-  std::vector<std::string> words_;
+  Command& root_;
+  std::vector<std::string> words_, subcommands_;
+  Arguments given_;
+  std::vector<const Flag*> given_flags_;
   CLI::App app_;
   Command* chosen_ = nullptr;
   std::string path_;

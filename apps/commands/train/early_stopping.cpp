@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kUsualPatience = 10, kLeastPatienceInSteps = 300;
 
 // Tensors have no f64, so the real numbers are kept as their bits. NaN stands for none.
-enum RecordField : uint8_t { kStep, kSamples, kLoss, kAccuracy, kRecordFields };
+enum RecordField : uint8_t { kStep, kSamples, kLoss, kAccuracy, kRmse, kR2, kRecordFields };
 
 int64_t bits_of(std::optional<double> value) { return std::bit_cast<int64_t>(value.value_or(NAN)); }
 
@@ -61,7 +61,8 @@ bool EarlyStopping::observe(int64_t step, const Score& score) {
   if (std::isfinite(score.loss) && (best_step() == 0 || score.loss < best_score().loss)) {
     assign_tensors(best_, live_);
     record_.copy_(
-        tensor<int64_t>({step, score.samples, bits_of(score.loss), bits_of(score.accuracy)}));
+        tensor<int64_t>({step, score.samples, bits_of(score.loss), bits_of(score.accuracy),
+                         bits_of(score.rmse), bits_of(score.r2)}));
   }
   return step - best_step() >= patience_;
 }
@@ -71,7 +72,8 @@ int64_t EarlyStopping::best_step() const { return record_.to(Device::cpu).data<i
 Score EarlyStopping::best_score() const {
   const Tensor record = record_.to(Device::cpu);
   const int64_t* field = record.data<int64_t>();
-  return {field[kSamples], std::bit_cast<double>(field[kLoss]), real_of(field[kAccuracy])};
+  return {field[kSamples], std::bit_cast<double>(field[kLoss]), real_of(field[kAccuracy]),
+          real_of(field[kRmse]), real_of(field[kR2])};
 }
 
 void EarlyStopping::save_best(const std::filesystem::path& folder) const {
@@ -82,10 +84,12 @@ void EarlyStopping::save_best(const std::filesystem::path& folder) const {
   assign_tensors(live_, latest);
 }
 
-Score score_of(const dist::Totals& totals, const Task& /*task*/) {
+Score score_of(const dist::Totals& totals, const Task& task) {
   const auto sum = [&](const char* name) { return totals.contains(name) ? totals.at(name) : 0; };
   Score score{static_cast<int64_t>(sum("samples")), sum("loss") / sum("weight")};
   if (totals.contains("correct")) score.accuracy = sum("correct") / sum("weight");
+  if (task.target_scale) score.rmse = std::sqrt(score.loss) * *task.target_scale;
+  if (task.test_variance > 0) score.r2 = 1 - score.loss / task.test_variance;
   return score;
 }
 

@@ -14,6 +14,7 @@ struct TrainFlags : StepFlags {
   std::string schedule = "constant";
   int64_t warmup = 0, checkpoint_every = 0;
   bool no_shuffle = false, resume = false, overwrite = false, json = false;
+  cli::Arguments given;  // All of them, as they were written.
 };
 
 // The flags of `lockstep train`, and the checks on them that need no data.

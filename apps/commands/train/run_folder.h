@@ -19,6 +19,7 @@ struct Score {
   int64_t samples = 0;
   double loss = 0;
   std::optional<double> accuracy;  // Where there are classes.
+  std::optional<double> rmse, r2;  // Where there are numbers. The first is in the user's units.
 };
 
 // "test loss 0.4012, accuracy 85.31% on 10000 samples"
@@ -32,6 +33,7 @@ std::string json_fields(const Score& score);
 class RunFolder {
  public:
   static constexpr const char* kCheckpoint = "checkpoint.safetensors";
+  static constexpr const char* kFlags = "flags.json";
 
   static bool holds_run(const std::filesystem::path& path);
   // Throws InputError if it does.
