@@ -25,6 +25,12 @@ endforeach()
 set_source_files_properties(data/pictures/jpeg.cpp data/pictures/png.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 
+# For a project that builds Lockstep as a part of itself. cmake/install_apps.cmake has the other way.
+add_library(lockstep_apps INTERFACE)
+target_link_libraries(lockstep_apps INTERFACE app_models lockstep)
+add_library(lockstep::apps ALIAS lockstep_apps)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${LOCKSTEP_INCLUDE_DIR}/lockstep/apps SYMBOLIC)
+
 file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS commands/*.cpp)
 list(FILTER command_sources EXCLUDE REGEX "/commands/main.cpp$")
 lockstep_app_code(app_commands STATIC ${command_sources})

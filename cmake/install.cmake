@@ -58,6 +58,7 @@ install(EXPORT lockstep-targets NAMESPACE lockstep:: DESTINATION ${config_folder
 file(CONFIGURE OUTPUT ${generated}/lockstep-config.cmake @ONLY CONTENT [[
 include(CMakeFindDependencyMacro)
 @config_dependencies@include(${CMAKE_CURRENT_LIST_DIR}/lockstep-targets.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/lockstep-apps.cmake OPTIONAL)
 ]])
 write_basic_package_version_file(${generated}/lockstep-config-version.cmake
                                  COMPATIBILITY SameMajorVersion)
@@ -80,6 +81,10 @@ Cflags: -I${includedir}
 Libs: -L${libdir} @pc_libraries@ -pthread @pc_dl@
 ]])
 install(FILES ${generated}/lockstep.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+if(TARGET app_models)
+  include(cmake/install_apps.cmake)
+endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)

@@ -6,6 +6,8 @@ endif()
 # For clang-tidy and editors; the tests build it as a user would.
 add_library(consumer OBJECT EXCLUDE_FROM_ALL consumer/main.cpp)
 target_link_libraries(consumer PRIVATE lockstep)
+add_library(predictor OBJECT EXCLUDE_FROM_ALL predictor/main.cpp)
+target_link_libraries(predictor PRIVATE lockstep::apps)
 
 set(test_timeout 1000)
 lockstep_test(package_tests *.cpp)

@@ -1,5 +1,7 @@
 // A program outside the checkout builds against Lockstep in each of the ways that docs promise.
 
+#include <sstream>
+
 #include "tests/support/expect.h"
 #include "tests/support/markdown.h"
 #include "tests/support/process.h"
@@ -74,6 +76,36 @@ TEST_F(Package, FindPackageUsesAnInstalledPrefixThatHasMoved) {
     EXPECT_FALSE(contains(read_file(entry.path()), {LOCKSTEP_SOURCE_DIR})) << entry.path();
   }
   build_and_train(CXX_COMPILER, {"-DCMAKE_PREFIX_PATH=" + prefix_});
+}
+
+TEST_F(Package, AProgramLoadsEveryKindOfRunThroughTheAppsTarget) {
+  ASSERT_NO_FATAL_FAILURE(install());
+  const std::string build = folder_ / "build", predictor = build + "/my_predictor";
+  fs::copy(fs::path(LOCKSTEP_SOURCE_DIR) / "tests/package/predictor", folder_ / "predictor");
+  ASSERT_TRUE(succeeds(
+      {CMAKE_COMMAND, "-S", folder_ / "predictor", "-B", build, "-DCMAKE_PREFIX_PATH=" + prefix_},
+      {{"CXX", CXX_COMPILER}}));
+  ASSERT_TRUE(succeeds({CMAKE_COMMAND, "--build", build}));
+
+  const auto expect_labels = [&](const std::string& folder, const std::string& data) {
+    const Outcome own = run({predictor, folder, data});
+    const std::string printed = run({program("lockstep"), "predict", folder, "--data", data}).out;
+    std::istringstream lines(printed.substr(printed.find('\n') + 1));
+    std::string labels;
+    for (std::string line; std::getline(lines, line);)
+      labels += line.substr(line.rfind(',') + 1) + '\n';
+    EXPECT_NE(labels, "");
+    EXPECT_EQ(own.out, labels) << own;
+  };
+  const std::string runs = fixture("runs_v1");
+  expect_labels(runs + "/mlp", runs + "/mlp/rows.csv");
+  expect_labels(runs + "/cnn", runs + "/cnn/x.npy");
+  EXPECT_EQ(run({predictor, runs + "/gpt", "The "}).out, read_file(runs + "/gpt/expected.txt"));
+
+  if (!find_tool("pkg-config")) return;
+  const char* script = R"sh(cd "$1" && PKG_CONFIG_PATH=$(dirname $(find . -name lockstep.pc)) &&
+      export PKG_CONFIG_PATH && "$2" $(find build -name main.cpp.o) $(pkg-config --libs lockstep-apps))sh";
+  EXPECT_TRUE(succeeds({"sh", "-c", script, "sh", folder_.path(), CXX_COMPILER}));
 }
 
 TEST_F(Package, TheInstalledManualHasNoDeadLinks) {
