@@ -77,10 +77,12 @@ void refuse_foreign_flags(const TaskOptions& options) {
   const auto refuse_if = [&](bool misplaced, const char* flag, const char* owners) {
     if (misplaced) refuse("{} is for {}, not {}", flag, owners, options.model);
   };
-  refuse_if(options.heads.has_value(), "--heads", "gpt");
-  refuse_if(options.context.has_value(), "--context", "gpt");
-  refuse_if(options.recompute && options.model != "resnet", "--recompute", "gpt and resnet");
-  refuse_if(options.layers && options.model != "mlp", "--layers", "mlp and gpt");
+  refuse_if(options.heads.has_value(), "--heads", "gpt and llama");
+  refuse_if(options.kv_heads.has_value(), "--kv-heads", "llama");
+  refuse_if(options.lora != TaskOptions::Lora{}, "--lora", "gpt and llama");
+  refuse_if(options.context.has_value(), "--context", "gpt and llama");
+  refuse_if(options.recompute && options.model != "resnet", "--recompute", "gpt, llama and resnet");
+  refuse_if(options.layers && options.model != "mlp", "--layers", "mlp, gpt and llama");
   refuse_if(options.channels && options.model != "cnn", "--channels", "cnn");
 }
 
@@ -252,9 +254,7 @@ void load_starting_weights(nn::Module& model, const NamedTensors& weights,
 std::unique_ptr<Task> make_task(const TaskOptions& options) {
   manual_seed(options.seed);
   refuse_image_flags(options);
-  if (options.model == "gpt" && options.table != table::Options{})
-    refuse("the flags for tables do not apply to gpt");
-  if (options.model == "gpt") return make_gpt_task(options);
+  if (options.model == "gpt" || options.model == "llama") return make_language_task(options);
   refuse_foreign_flags(options);
   return std::make_unique<SupervisedTask>(options);
 }

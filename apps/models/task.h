@@ -14,7 +14,7 @@ namespace lockstep::apps {
 
 // The flags that choose a model and its data. A size that is not given has the model's default.
 struct TaskOptions {
-  std::string model;      // toy, mlp, cnn, resnet or gpt.
+  std::string model;      // toy, mlp, cnn, resnet, gpt or llama.
   std::string data;       // A path, or "synthetic".
   std::string test_data;  // These three may be empty.
   std::string target;
@@ -23,15 +23,23 @@ struct TaskOptions {
   double dropout = 0;
   std::optional<int64_t> width;                   // All models.
   std::optional<int64_t> channels;                // cnn.
-  std::optional<int64_t> layers, heads, context;  // gpt; `layers` for mlp too.
+  std::optional<int64_t> layers, heads, context;  // gpt and llama; `layers` for mlp too.
   table::Options table;
-  bool recompute = false;  // gpt and resnet.
+  bool recompute = false;  // gpt, llama and resnet.
   Reading reading;
   bool until_best = false;                   // --epochs auto, which needs held-out data.
   std::optional<int64_t> depth, norm_group;  // resnet.
   std::optional<int64_t> image_size;         // These two are for resnet and cnn.
   std::string augment = "none";
-  std::optional<int64_t> workers;  // The loader's.
+  std::optional<int64_t> workers;   // The loader's.
+  std::optional<int64_t> kv_heads;  // llama.
+  struct Lora {
+    std::optional<int64_t> rank;
+    std::optional<double> alpha;
+    std::string targets;  // With commas between them.
+    bool operator==(const Lora&) const = default;
+  } lora;
+  std::filesystem::path out;  // Where `save` will write, if anywhere.
 };
 
 // How a model is trained where the flags are silent.
@@ -78,7 +86,7 @@ std::optional<NamedTensors> weights_in_checkpoint(const std::filesystem::path& p
 void load_starting_weights(nn::Module& model, const NamedTensors& weights,
                            const std::filesystem::path& init);
 
-// What make_task calls for gpt.
-std::unique_ptr<Task> make_gpt_task(const TaskOptions& options);
+// What make_task calls for gpt and llama.
+std::unique_ptr<Task> make_language_task(const TaskOptions& options);
 
 }  // namespace lockstep::apps

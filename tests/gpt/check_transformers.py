@@ -41,9 +41,9 @@ class Comparison:
         print("ok  " if passed else "FAIL", finding, flush=True)
         self.passed &= passed
 
-    def near(self, what: str, ours: Any, theirs: Any) -> None:
+    def near(self, what: str, ours: Any, theirs: Any, tolerance: float = TOLERANCE) -> None:
         gap = np.abs(np.asarray(ours) - np.asarray(theirs)).max()
-        self.report(bool(gap <= TOLERANCE), f"{what}: largest difference {gap:.1e}")
+        self.report(bool(gap <= tolerance), f"{what}: largest difference {gap:.1e}")
 
     def run(self, program: str, *args: object) -> str:
         command = [str(word) for word in (self.build / program, *args)]

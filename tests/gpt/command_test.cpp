@@ -1,9 +1,8 @@
 #include "apps/data/text/words.h"
-#include "apps/models/gpt/folder.h"
-#include "apps/models/gpt/weights.h"
+#include "apps/models/language/folder.h"
+#include "apps/models/language/weights.h"
 #include "lockstep/tensor/npy.h"
-#include "tests/gpt/fixture.h"
-#include "tests/support/process.h"
+#include "tests/gpt/commands.h"
 
 namespace lockstep::apps {
 namespace {
@@ -11,34 +10,10 @@ namespace {
 using namespace test;
 namespace fs = std::filesystem;
 
-Args operator+(Args first, const Args& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 const Args kSmallGpt = {"--width", "16", "--heads", "2", "--layers", "2", "--context", "16"};
 
 Outcome train_gpt(const fs::path& data, const fs::path& out, const Args& flags) {
   return run(Args{program("lockstep"), "train", "gpt", "--data", data, "--out", out} + flags);
-}
-
-Outcome prompt_gpt(const fs::path& folder, const std::string& prompt, const Args& flags = {}) {
-  return run(Args{program("lockstep"), "predict", folder, "--prompt", prompt} + flags);
-}
-
-testing::AssertionResult gpt_exits(int code, const Outcome& outcome, Phrases phrases = {}) {
-  if (outcome.code != code) return testing::AssertionFailure() << outcome;
-  return contains(outcome.err, phrases);
-}
-
-// Each value of `key` in some JSON lines.
-std::vector<float> json_numbers(const std::string& text, const std::string& key) {
-  const std::string opening = '"' + key + "\":";
-  std::vector<float> values;
-  for (size_t at = text.find(opening); at != text.npos; at = text.find(opening, at + 1)) {
-    values.push_back(std::stof(text.substr(at + opening.size(), 30)));
-  }
-  return values;
 }
 
 TEST(TrainGpt, FineTunesAsTransformersDoes) {
@@ -50,7 +25,7 @@ TEST(TrainGpt, FineTunesAsTransformersDoes) {
                                         "--steps", "5", "--no-shuffle", "--nproc", ranks})));
     const auto losses = json_numbers(read_file(out / "metrics.jsonl"), "loss");
     EXPECT_TRUE(close(tensor(losses), answers["losses"], 1e-5));
-    const auto model = load_gpt(read_gpt_settings(out.path()).config, out.path());
+    const auto model = load_language_weights(read_language_settings(out.path()).config, out.path());
     const Tensor logits = (*model)(answers["prompt"].unsqueeze(0))[0];
     EXPECT_TRUE(close(logits[logits.size(0) - 1], answers["tuned_logits"], 1e-4));
   }
@@ -115,7 +90,7 @@ TEST(TrainGpt, TakesItsVocabularyFromAFileOfTokens) {
   const TempDir runs;
   save_npy(runs / "tokens.npy", arange(500, DType::i32));
   ASSERT_TRUE(gpt_exits(0, train_gpt(runs / "tokens.npy", runs / "new", kSmallGpt)));
-  EXPECT_EQ(read_gpt_settings(runs / "new").config.vocabulary, 500);
+  EXPECT_EQ(read_language_settings(runs / "new").config.vocabulary, 500);
   EXPECT_TRUE(gpt_exits(2, prompt_gpt(runs / "new", "a"), {"no tokenizer"}));
   EXPECT_TRUE(gpt_exits(2, train_gpt(runs / "tokens.npy", runs / "tuned", {"--init", tiny_gpt()}),
                         {"token 499", "400"}));

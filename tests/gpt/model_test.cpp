@@ -1,8 +1,9 @@
 #include <cmath>
 
-#include "apps/models/gpt/folder.h"
-#include "apps/models/gpt/sampling.h"
-#include "apps/models/gpt/weights.h"
+#include "apps/models/gpt/model.h"
+#include "apps/models/language/folder.h"
+#include "apps/models/language/sampling.h"
+#include "apps/models/language/weights.h"
 #include "tests/gpt/fixture.h"
 
 namespace lockstep::apps {
@@ -11,23 +12,9 @@ namespace {
 using namespace test;
 namespace fs = std::filesystem;
 
-std::unique_ptr<Gpt> open_gpt(const fs::path& folder) {
-  return load_gpt(read_gpt_settings(folder).config, folder);
-}
-
 testing::AssertionResult gives_transformers_logits(const fs::path& folder) {
   const NamedTensors answers = gpt_answers().tensors;
-  return close((*open_gpt(folder))(answers["prompt"].unsqueeze(0))[0], answers["logits"], 1e-4);
-}
-
-// With InputError, which is what makes the exit code 2.
-testing::AssertionResult is_refused(const fs::path& folder, Phrases phrases) {
-  try {
-    open_gpt(folder);
-  } catch (const InputError& error) {
-    return contains(error.what(), phrases);
-  }
-  return testing::AssertionFailure() << "it loaded";
+  return close((*open_model(folder))(answers["prompt"].unsqueeze(0))[0], answers["logits"], 1e-4);
 }
 
 void change_weight(const GptCopy& folder, const std::string& name, const Tensor& value) {
@@ -52,8 +39,8 @@ TEST(Gpt, HasTheDefaultSizeAndStart) {
 
 TEST(Gpt, ContinuesGreedilyAsTransformersDoes) {
   const NamedTensors answers = gpt_answers().tensors;
-  const auto model = open_gpt(tiny_gpt());
-  GptReader reader(*model);
+  const auto model = open_model(tiny_gpt());
+  TextReader reader(*model);
   Generator random;
   auto text = answers["prompt"].to(DType::i32).to_vector<int32_t>();
   for (auto unread = text; text.size() < 32; text.push_back(unread[0])) {
@@ -63,10 +50,10 @@ TEST(Gpt, ContinuesGreedilyAsTransformersDoes) {
 }
 
 TEST(Gpt, ReadsPastItsContextAsAFreshPassOverTheRecentTokensWould) {
-  const auto model = open_gpt(tiny_gpt());
+  const auto model = open_model(tiny_gpt());
   const Tensor text = randint(0, 400, {60});
   const auto tokens = text.to(DType::i32).to_vector<int32_t>();
-  GptReader reader(*model);
+  TextReader reader(*model);
   int64_t done = 0;
   for (const auto& [end, visible] : {std::pair{40, 32}, {41, 24}, {44, 27}, {49, 32}, {50, 24}}) {
     const auto logits = reader.read(std::span(tokens).subspan(done, end - done));
@@ -92,35 +79,42 @@ TEST(Gpt, DrawsTokensInProportion) {
 }
 
 TEST(GptFolder, SavesWhatItLoaded) {
-  const GptSettings settings = read_gpt_settings(tiny_gpt());
-  const NamedTensors saved = hugging_face_weights(*open_gpt(tiny_gpt()));
+  const LanguageSettings settings = read_language_settings(tiny_gpt());
+  const TempDir folder;
+  save_language_weights(folder.path(), *open_model(tiny_gpt()));
+  const NamedTensors saved = load_safetensors(folder / "model.safetensors").tensors;
   const NamedTensors original = load_safetensors(tiny_gpt() / "model.safetensors").tensors;
   EXPECT_EQ(saved.size(), original.size());
   for (const auto& [name, weight] : saved) {
     EXPECT_TRUE(same_bits(weight, original["transformer." + name])) << name;
   }
-  const TempDir folder;
-  write_gpt_settings(folder.path(), settings);
-  save_safetensors(folder / "model.safetensors", saved);
-  const GptSettings again = read_gpt_settings(folder.path());
+  write_language_settings(folder.path(), settings);
+  const LanguageSettings again = read_language_settings(folder.path());
   EXPECT_TRUE(again.tokenizer->vocabulary() == settings.tokenizer->vocabulary());
-  EXPECT_EQ(again.end_token, 0);
+  EXPECT_EQ(again.end_tokens, std::vector{0});
   EXPECT_TRUE(gives_transformers_logits(folder.path()));
 }
 
 TEST(GptFolder, ReadsOlderTokenizerFilesMasksAndATiedHead) {
   const GptCopy folder;
   fs::remove(folder / "tokenizer.json");
-  EXPECT_FALSE(read_gpt_settings(folder.path()).tokenizer);
+  EXPECT_FALSE(read_language_settings(folder.path()).tokenizer);
   fs::copy(fixture("gpt/older"), folder.path());
   folder.replace("merges.txt", "h e\n", "h e\r\n");
-  EXPECT_TRUE(read_gpt_settings(folder.path()).tokenizer->vocabulary() ==
-              read_gpt_settings(tiny_gpt()).tokenizer->vocabulary());
+  EXPECT_TRUE(read_language_settings(folder.path()).tokenizer->vocabulary() ==
+              read_language_settings(tiny_gpt()).tokenizer->vocabulary());
 
   change_weight(folder, "transformer.h.0.attn.bias", ones({1, 1, 32, 32}, DType::u8));
   change_weight(folder, "transformer.h.0.attn.masked_bias", full({}, -1e4));
-  change_weight(folder, "lm_head.weight", open_gpt(tiny_gpt())->wte.weight.detach());
+  change_weight(folder, "lm_head.weight",
+                open_model(tiny_gpt())->state_dict()["wte.weight"].detach());
   EXPECT_TRUE(gives_transformers_logits(folder.path()));
+
+  const TempDir again;
+  write_language_settings(again.path(), read_language_settings(folder.path()));
+  for (const char* name : {"vocab.json", "merges.txt"}) EXPECT_TRUE(fs::remove(again / name));
+  EXPECT_TRUE(read_language_settings(again.path()).tokenizer->vocabulary() ==
+              read_language_settings(tiny_gpt()).tokenizer->vocabulary());
 
   folder.replace("merges.txt", "h e\r\n", "he\n");
   EXPECT_TRUE(is_refused(folder.path(), {"merges.txt", "\"he\", is not two tokens"}));
@@ -131,7 +125,7 @@ TEST(GptFolder, RefusesSettingsThatAreDamagedOrUnsupported) {
   const struct {
     std::string file, from, to, complaint;
   } cases[] = {
-      {"config.json", "\"gpt2\"", "\"llama\"", "model_type is \"llama\""},
+      {"config.json", "\"gpt2\"", "\"bert\"", "model_type is \"bert\""},
       {"config.json", "\"gpt2\"", deep, "model_type is an array"},
       {"config.json", "gelu_new", "relu", "activation_function is \"relu\""},
       {"config.json", "\"n_inner\": null", "\"n_inner\": 7", "n_inner is 7"},
@@ -152,7 +146,6 @@ TEST(GptFolder, RefusesSettingsThatAreDamagedOrUnsupported) {
       {"tokenizer.json", "\"!\": 1,", "\"!\": 400,", "id 400 is outside"},
       {"tokenizer.json", "\"!\": 1,", "\"!\": -1,", "id -1 is outside"},
       {"tokenizer.json", "\"!\": 1,", "", "no token has the id 1"},
-      {"tokenizer.json", "\"!\": 1,", "\"!!\": 1,", "no token for byte 33"},
       {"tokenizer.json", "\"merges\"", "\"other\"", "merges"},
   };
   for (const auto& [file, from, to, complaint] : cases) {
@@ -201,7 +194,7 @@ TEST(GptFolder, DamagedSettingsLoadOrAreRefused) {
       const std::string piece = sound.substr(random.next() % sound.size(), random.next() % 4);
       write_file(folder / file, text.replace(random.next() % text.size(), 1, piece));
       try {
-        EXPECT_FALSE(read_gpt_settings(folder.path()).tokenizer->encode("the ranks").empty());
+        EXPECT_FALSE(read_language_settings(folder.path()).tokenizer->encode("the ranks").empty());
       } catch (const InputError&) {
         ++refused;
       }

@@ -1,9 +1,8 @@
-// For check_transformers.py: saves the tokens of a text, or their logits.
+// For check_transformers.py and check_llama.py: saves the tokens of a text, or their logits.
 
 #include <cstdio>
 
-#include "apps/models/gpt/folder.h"
-#include "apps/models/gpt/weights.h"
+#include "apps/models/language/folder.h"
 #include "lockstep/tensor/npy.h"
 
 int main(int argc, char** argv) {
@@ -13,10 +12,10 @@ int main(int argc, char** argv) {
     return 2;
   }
   const NoGrad no_grad;
-  const apps::GptSettings settings = apps::read_gpt_settings(argv[2]);
-  Tensor result = tensor(settings.require_tokenizer(argv[2]).encode(map_file(argv[3]).view()));
+  const apps::LanguageSettings settings = apps::read_language_settings(argv[2]);
+  Tensor result = tensor(settings.require_tokenizer().encode(map_file(argv[3]).view()));
   if (std::string_view(argv[1]) == "logits") {
-    result = (*apps::load_gpt(settings.config, argv[2]))(result.to(DType::i64).unsqueeze(0))[0];
+    result = (*apps::open_language_model(settings))(result.to(DType::i64).unsqueeze(0))[0];
   }
   save_npy(argv[4], result);
 }

@@ -1,4 +1,4 @@
-"""What Transformers computes, for make_fixture.py and check_transformers.py."""
+"""What Transformers computes, for the scripts that make fixtures and compare with it."""
 
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,10 @@ HARD_TEXTS = [
 
 
 def load_model(folder: Path) -> Any:
-    """In eval mode, so without dropout. Fails unless every weight is found and used."""
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    """In f32 and eval mode, so without dropout. Fails unless every weight is found and used."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     report["unexpected_keys"] = [k for k in report["unexpected_keys"] if ".attn.bias" not in k]
     if any(report.values()):
         raise ValueError(f"{folder} does not load cleanly: {report}")
@@ -48,9 +50,10 @@ def greedy(model: Any, tokens: list[int], count: int) -> list[int]:
     return list(result[0].tolist())
 
 
-def fine_tune(model: Any, tokens: list[int]) -> list[float]:
-    """The losses of `lockstep train gpt --no-shuffle`."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+def fine_tune(model: Any, tokens: list[int], rate: float = 5e-5) -> list[float]:
+    """The losses of `lockstep train --no-shuffle`."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=rate, fused=True)
     windows = torch.tensor(tokens).unfold(0, WINDOW + 1, WINDOW)
     losses = []
     for batch in windows.split(BATCH)[:STEPS]:

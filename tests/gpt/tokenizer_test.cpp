@@ -3,7 +3,7 @@
 #include "apps/data/text/mapped_tokens.h"
 #include "apps/data/text/text_data.h"
 #include "apps/data/text/words.h"
-#include "apps/models/gpt/folder.h"
+#include "apps/models/language/folder.h"
 #include "lockstep/tensor/npy.h"
 #include "tests/gpt/fixture.h"
 
@@ -13,7 +13,7 @@ namespace {
 using namespace test;
 using Tokens = std::vector<int32_t>;
 
-Tokenizer tiny_tokenizer() { return *read_gpt_settings(tiny_gpt()).tokenizer; }
+Tokenizer tiny_tokenizer() { return *read_language_settings(tiny_gpt()).tokenizer; }
 
 Tokens word_lengths(std::string_view text) {
   Tokens lengths;
@@ -69,9 +69,9 @@ TEST(Tokenizer, TakesVeryLongWords) {
 
 TEST(Tokenizer, MergesByRankThenFromTheLeft) {
   Vocabulary vocabulary = Vocabulary::of_bytes();
-  vocabulary.tokens.insert(vocabulary.tokens.end(), {"bc", "ab", "aa", "<a>", "<a>>"});
+  vocabulary.tokens.insert(vocabulary.tokens.end(), {"bc", "ab", "aa"});
   vocabulary.merges = {{'b', 'c'}, {'a', 'b'}, {'a', 'a'}};
-  vocabulary.special = {259, 260};
+  vocabulary.added = {{259, "<a>"}, {260, "<a>>"}};
   const Tokenizer tokenizer(vocabulary);
   EXPECT_EQ(tokenizer.encode("abc"), (Tokens{'a', 256}));
   EXPECT_EQ(tokenizer.encode("aaa"), (Tokens{258, 'a'}));

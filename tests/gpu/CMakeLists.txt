@@ -18,7 +18,7 @@ set_tests_properties(GpuOps.real PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600 LABE
 if(TARGET lockstep_emulated)
   target_link_libraries(gpu_ops_test_emulated PRIVATE op_table)
   target_sources(gpu_ops_test_emulated PRIVATE emulator_test.cpp launches_test.cpp
-                 ${PROJECT_SOURCE_DIR}/apps/models/gpt/key_value_cache.cpp)
+                 ${PROJECT_SOURCE_DIR}/apps/models/language/key_value_cache.cpp)
   target_include_directories(gpu_ops_test_emulated PRIVATE ../emulator/include)
   foreach(order forward reverse)
     add_test(NAME GpuOps.emulated_${order} COMMAND gpu_ops_test_emulated)

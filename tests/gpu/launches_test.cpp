@@ -18,7 +18,7 @@ namespace {
 using Names = std::vector<std::string>;
 using emulator::launches_of;
 
-constexpr apps::GptConfig kSmallGpt{
+constexpr apps::LanguageConfig kSmallGpt{
     .vocabulary = 43, .context = 8, .width = 16, .heads = 2, .layers = 1};
 
 class Launches : public testing::Test {
@@ -67,7 +67,7 @@ TEST_F(Launches, OfOneTransformerBlockInBf16) {
 
 TEST_F(Launches, OfAWholeStepCastAndCopyNoWeightOrActivation) {
   const Autocast bf16(DType::bf16, DType::bf16);
-  apps::GptConfig config = kSmallGpt;
+  apps::LanguageConfig config = kSmallGpt;
   config.dropout = 0.1;
   apps::Gpt model(config);
   model.to(Device::cuda);

@@ -1,4 +1,4 @@
-add_executable(pinned_bits pinned_bits.cpp ${PROJECT_SOURCE_DIR}/apps/models/gpt/key_value_cache.cpp)
+add_executable(pinned_bits pinned_bits.cpp ${PROJECT_SOURCE_DIR}/apps/models/language/key_value_cache.cpp)
 target_include_directories(pinned_bits PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(pinned_bits PRIVATE lockstep_internal lockstep)
 

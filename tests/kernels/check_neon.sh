@@ -34,7 +34,7 @@ for source in dist/*/*.cpp; do
   if [[ $source != dist/backends/mpi* ]]; then dist+=("$source"); fi
 done
 
-compile pinned_bits -O0 "${dist[@]}" tests/kernels/pinned_bits.cpp apps/models/gpt/key_value_cache.cpp &
+compile pinned_bits -O0 "${dist[@]}" tests/kernels/pinned_bits.cpp apps/models/language/key_value_cache.cpp &
 compile vector -O2 kernels/cpu/vector/*.cpp
 compile core -O0 kernels/{.,detail,cpu}/*.cpp kernels/os/{file,loader,process,system}.cpp \
   kernels/cuda/absent.cpp tensor/{.,*}/*.cpp autograd/{.,*}/*.cpp nn/{.,detail,functional}/*.cpp \

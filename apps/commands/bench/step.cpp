@@ -131,7 +131,7 @@ void add_bench_step(cli::Command& parent) {
   command.flag("--target", flags.task.target, "The column of a table to predict")
       .value_name("NAME");
   command.flag("--seconds", flags.seconds, "About how long to measure").above(0);
-  command.flag("--rows", flags.rows, "Per rank; default: toy 20, mlp and cnn 64, gpt 8")
+  command.flag("--rows", flags.rows, "Per rank; default: toy 20, mlp and cnn 64, gpt and llama 8")
       .at_least(1)
       .at_most(1 << 14);
   command.flag("--with-loader", flags.with_loader, "Load each batch within the timed step");

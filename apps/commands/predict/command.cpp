@@ -1,4 +1,4 @@
-// `lockstep predict`: rows through a trained toy, mlp or cnn, or a prompt through a gpt.
+// `lockstep predict`: rows through a trained toy, mlp or cnn, or a prompt through a gpt or llama.
 
 #include "apps/cli/refuse.h"
 #include "apps/commands/commands.h"
@@ -19,11 +19,13 @@ struct PredictFlags {
 
 void add_prompt_flags(cli::Command& command, PredictFlags& flags) {
   PromptOptions& text = flags.text;
-  command.flag("--prompt", flags.prompt, "gpt: the text to continue");
-  command.flag("--tokens", text.tokens, "gpt: the most tokens to add").at_least(0);
-  command.flag("--temperature", text.temperature, "gpt: 0 takes the likeliest token").at_least(0);
-  command.flag("--top-k", text.top_k, "gpt: draw from this many tokens; 0 for all").at_least(0);
-  command.flag("--seed", text.seed, "gpt: for drawing tokens");
+  command.flag("--prompt", flags.prompt, "gpt, llama: the text to continue");
+  command.flag("--tokens", text.tokens, "gpt, llama: the most tokens to add").at_least(0);
+  command.flag("--temperature", text.temperature, "gpt, llama: 0 takes the likeliest token")
+      .at_least(0);
+  command.flag("--top-k", text.top_k, "gpt, llama: draw from this many tokens; 0 for all")
+      .at_least(0);
+  command.flag("--seed", text.seed, "gpt, llama: for drawing tokens");
 }
 
 void refuse_flags_of_the_other_kind(const PredictFlags& flags) {
@@ -36,13 +38,14 @@ void refuse_flags_of_the_other_kind(const PredictFlags& flags) {
 void run_predict(PredictFlags& flags) {
   const std::string folder = flags.folder.string();
   if (flags.prompt.has_value() != flags.rows.data.empty())
-    refuse("predict takes either --data FILE, for rows, or --prompt TEXT, for a gpt");
+    refuse("predict takes either --data FILE, for rows, or --prompt TEXT, for a gpt or llama");
   refuse_flags_of_the_other_kind(flags);
   if (std::filesystem::is_directory(flags.folder) &&
       holds_language_model(flags.folder) != flags.prompt.has_value())
     refuse("{} holds {}", folder,
-           flags.prompt ? "no gpt, which --prompt needs; for rows, give --data FILE"
-                        : "a gpt, which continues text: give --prompt TEXT instead of --data");
+           flags.prompt
+               ? "no gpt or llama, which --prompt needs; for rows, give --data FILE"
+               : "a language model, which continues text: give --prompt TEXT instead of --data");
 
   // A world of one, for its choice of device and threads.
   const auto group = dist::init_process_group();
@@ -58,7 +61,7 @@ void run_predict(PredictFlags& flags) {
 void add_predict(cli::Command& parent) {
   cli::Command& command = parent.subcommand("predict", "Use a trained model on rows or on text");
   PredictFlags& flags = command.state<PredictFlags>();
-  command.flag("folder", flags.folder, "The --out folder of a run, or a Hugging Face GPT-2 folder")
+  command.flag("folder", flags.folder, "The --out folder of a run, or a Hugging Face folder")
       .value_name("DIR")
       .required();
   command.flag("--data", flags.rows.data, "The rows to predict, in the form of the training data")

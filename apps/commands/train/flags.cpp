@@ -30,7 +30,7 @@ bool launcher_may_restart() {
 void add_train_flags(cli::Command& command, TrainFlags& flags) {
   command
       .flag("--data", flags.task.data,
-            "An IDX folder, safetensors, npy, a table, text, or 'synthetic'")
+            "An IDX folder, safetensors, npy, a table, text, JSON lines, or 'synthetic'")
       .value_name("PATH")
       .required();
   command.flag("--out", flags.out, "Where the weights, metrics and checkpoint go")
@@ -78,6 +78,7 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
       refuse(
           "--schedule cosine needs the run's length, which --epochs auto leaves open. Add --steps");
     if (flags.out.empty()) refuse("--out must name a folder");
+    flags.task.out = flags.out;
     if (flags.resume && flags.overwrite)
       refuse("--resume keeps the run in DIR and --overwrite replaces it: choose one");
     if (flags.overwrite && flags.checkpoint_every > 0 && launcher_may_restart()) {

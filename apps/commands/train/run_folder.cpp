@@ -20,8 +20,20 @@ using namespace std::chrono_literals;
 
 constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr std::string_view kLineStart = "{\"step\": ", kScoreStart = ", \"test_", kLineEnd = "}\n";
-constexpr const char* kWeightFiles[] = {"model.safetensors", "schema.json", "config.json",
-                                        "tokenizer.json", "tokenizer_config.json"};
+constexpr const char* kWeightFiles[] = {"model.safetensors",
+                                        "schema.json",
+                                        "config.json",
+                                        "tokenizer.json",
+                                        "tokenizer_config.json",
+                                        "generation_config.json",
+                                        "special_tokens_map.json",
+                                        "added_tokens.json",
+                                        "vocab.json",
+                                        "merges.txt",
+                                        "chat_template.jinja",
+                                        "chat_template.json",
+                                        "adapter/adapter_config.json",
+                                        "adapter/adapter_model.safetensors"};
 
 // Empty metrics are what a start that was refused leaves behind.
 const char* file_of_a_run(const fs::path& folder) {

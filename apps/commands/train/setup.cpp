@@ -28,13 +28,26 @@ void read_shares(const std::string& text, StepFlags& flags) {
 void add_step_flags(cli::Command& command, StepFlags& flags) {
   TaskOptions& task = flags.task;
   command.flag("model", task.model, "The built-in model")
-      .one_of({"toy", "mlp", "cnn", "gpt"})
+      .one_of({"toy", "mlp", "cnn", "gpt", "llama"})
       .required();
   command.flag("--width", task.width, "Of the hidden layers").at_least(1);
-  command.flag("--layers", task.layers, "mlp: hidden layers; gpt: blocks").at_least(1);
+  command.flag("--layers", task.layers, "mlp: hidden layers; gpt, llama: blocks").at_least(1);
   command.flag("--channels", task.channels, "cnn: of the first convolution").at_least(1);
-  command.flag("--heads", task.heads, "gpt: attention heads").at_least(1);
-  command.flag("--context", task.context, "gpt: tokens in a row").at_least(1);
+  command.flag("--heads", task.heads, "gpt, llama: attention heads").at_least(1);
+  command.flag("--kv-heads", task.kv_heads, "llama: key-value heads; default: half as many")
+      .at_least(1);
+  command.flag("--context", task.context, "gpt, llama: tokens in a row").at_least(1);
+  command.flag("--lora", task.lora.rank, "gpt, llama: train only adapters of this rank")
+      .at_least(1);
+  command
+      .flag("--lora-alpha", task.lora.alpha,
+            "Adapters are scaled by this over the rank; default: the rank")
+      .above(0)
+      .at_most(1e9);
+  command
+      .flag("--lora-targets", task.lora.targets,
+            "Layers to adapt, or all-linear; default: q_proj,v_proj, or gpt's c_attn")
+      .value_name("A,B");
   command.flag("--dropout", task.dropout, "The share of activations to drop")
       .at_least(0)
       .at_most(1);
@@ -42,14 +55,15 @@ void add_step_flags(cli::Command& command, StepFlags& flags) {
 
   command.flag("--micro-batch", flags.micro_batch, "The most rows in one forward pass").at_least(1);
   command.flag("--recompute", task.recompute,
-               "gpt: run each block again in backward, to save memory");
+               "gpt, llama: run each block again in backward, to save memory");
   command.flag("--exact", flags.exact, "The same bits at any number of ranks, on any CPU");
   command
       .custom("--shares", "Each rank's part of the batch, in proportion; or auto, by their speeds",
               [&flags](const std::string& text) { read_shares(text, flags); })
       .value_name("3,1");
   command
-      .flag("--optimizer", flags.optimizer, "Default: sgd for toy and mlp, adamw for cnn and gpt")
+      .flag("--optimizer", flags.optimizer,
+            "Default: sgd for toy and mlp, adamw for cnn, gpt and llama")
       .one_of({"sgd", "adam", "adamw"});
   command.flag("--lr", flags.lr, "The learning rate").at_least(0);
   command.flag("--momentum", flags.momentum, "For sgd").at_least(0);
@@ -64,7 +78,8 @@ void add_step_flags(cli::Command& command, StepFlags& flags) {
 }
 
 std::unique_ptr<nn::Optimizer> make_optimizer(const StepFlags& flags, Task& task) {
-  const std::vector<Tensor> parameters = task.model().parameters();
+  std::vector<Tensor> parameters = task.model().parameters();
+  std::erase_if(parameters, [](const Tensor& parameter) { return !parameter.requires_grad(); });
   const std::string rule = flags.optimizer.empty() ? task.recipe.optimizer : flags.optimizer;
   // A rate that suits SGD does not suit Adam, nor the reverse. PyTorch's default then stands in.
   const bool recipe_applies = (rule == "sgd") == (task.recipe.optimizer == "sgd");
@@ -96,6 +111,7 @@ dist::TrainerOptions make_trainer_options(const StepFlags& flags, const Task& ta
           .cuda_graph = flags.cuda_graph,
           .definition = {{"model", task.description}},
           .activations = precision,
+          .save_frozen = false,
           .shares = flags.shares,
           .auto_shares = flags.auto_shares};
 }

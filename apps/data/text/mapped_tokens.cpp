@@ -64,8 +64,9 @@ class SharedTokenFile {
   os::File file_;
 };
 
-// The same for the same text and tokenizer.
-fs::path shared_token_path(std::string_view text, const Vocabulary& vocabulary) {
+// The same for the same text, tokenizer and purpose.
+fs::path shared_token_path(std::string_view text, const Vocabulary& vocabulary,
+                           std::string_view purpose) {
   uint64_t key = os::user_id();
   const auto mix = [&](std::string_view bytes) {
     key = key * 0x9E3779B97F4A7C15 + std::hash<std::string_view>()(bytes);
@@ -76,18 +77,31 @@ fs::path shared_token_path(std::string_view text, const Vocabulary& vocabulary) 
   mix(text);
   for (const std::string& token : vocabulary.tokens) mix(token);
   mix_all(vocabulary.merges);
-  mix_all(vocabulary.special);
+  for (const AddedToken& token : vocabulary.added)
+    mix(fmt::format("{} {} {}", token.id, token.normalized, token.text));
+  mix_all(vocabulary.splitting);
+  mix_all(vocabulary.opening);
+  mix(fmt::format("{} {} {} {}", vocabulary.composes, vocabulary.takes_whole_words,
+                  vocabulary.unknown.value_or(-1), purpose));
   return os::temp_folder() / fmt::format("lockstep-tokens-{:x}", key);
 }
 
 }  // namespace
 
 StoredArray mapped_tokens(std::string_view text, const Tokenizer& tokenizer) {
-  const SharedTokenFile file(shared_token_path(text, tokenizer.vocabulary()));
+  return mapped_tokens(text, tokenizer, "text", [&](const TokenSink& take) {
+    Tokenizer::Encoder(tokenizer, take).begin(text);
+  });
+}
+
+StoredArray mapped_tokens(std::string_view text, const Tokenizer& tokenizer,
+                          std::string_view purpose,
+                          const std::function<void(const TokenSink&)>& write) {
+  const SharedTokenFile file(shared_token_path(text, tokenizer.vocabulary(), purpose));
   if (!file.tokens()) {
     file.clear();
     std::vector<int32_t> held;
-    tokenizer.encode(text, [&](std::span<const int32_t> tokens) {
+    write([&](std::span<const int32_t> tokens) {
       held.insert(held.end(), tokens.begin(), tokens.end());
       if (held.size() < kTokensPerWrite) return;
       file.append(held);

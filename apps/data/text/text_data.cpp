@@ -3,9 +3,8 @@
 #include <algorithm>
 
 #include "apps/cli/refuse.h"
+#include "apps/data/encoding.h"
 #include "apps/data/text/mapped_tokens.h"
-#include "lockstep/dist/settings.h"
-#include "lockstep/kernels/log.h"
 #include "lockstep/tensor/npy.h"
 
 namespace lockstep::apps {
@@ -30,14 +29,7 @@ std::string synthetic_text(size_t bytes) {
   return text;
 }
 
-TokenSequence open_token_array(const std::string& source, const Bytes& bytes) {
-  const StoredArray array = parse_npy(bytes, source);
-  if (is_floating(array.dtype()) || array.shape().size() != 1) {
-    refuse(
-        "{} holds {} {}, but tokens are one dimension of integers. Flatten it with "
-        "array.ravel().astype(\"int32\")",
-        source, to_string(array.dtype()), to_string(array.shape()));
-  }
+int64_t vocabulary_of(const std::string& source, const StoredArray& array) {
   constexpr int64_t kScanned = 1 << 16, kAbsurdToken = 1 << 30;
   int64_t largest = 0;
   for (int64_t first = 0; first < array.shape()[0]; first += kScanned) {
@@ -52,21 +44,49 @@ TokenSequence open_token_array(const std::string& source, const Bytes& bytes) {
       largest = std::max(largest, token);
     }
   }
-  return {source, array, largest + 1};
+  return largest + 1;
+}
+
+TokenSequence open_token_array(const std::string& source, const Bytes& bytes) {
+  const StoredArray array = parse_npy(bytes, source);
+  if (is_floating(array.dtype()) || array.shape().size() != 1) {
+    refuse(
+        "{} holds {} {}, but tokens are one dimension of integers. Flatten it with "
+        "array.ravel().astype(\"int32\")",
+        source, to_string(array.dtype()), to_string(array.shape()));
+  }
+  return {source, array, vocabulary_of(source, array)};
+}
+
+// Text has next to no control bytes, and the high bytes of ids are full of them. A model of bytes
+// may learn any other file, so for it they must also lie where those would, or the name must tell.
+bool looks_like_token_ids(const std::string& source, std::string_view file, bool reads_bytes) {
+  if (file.size() % 2 != 0 || file.starts_with("\x1F\x8B") || !marked_encoding(file).empty())
+    return false;
+  const std::string_view sample = file.substr(0, 1 << 16);
+  size_t controls[2] = {};
+  for (size_t at = 0; at < sample.size(); ++at) {
+    const auto byte = static_cast<unsigned char>(sample[at]);
+    controls[at % 2] += byte < ' ' && (byte < '\t' || byte > '\r') && byte != 0x1B;
+  }
+  if (20 * (controls[0] + controls[1]) <= sample.size()) return false;
+  return !reads_bytes || source.ends_with(".bin") || 4 * controls[1] > 5 * controls[0];
 }
 
 }  // namespace
 
 TokenSequence open_tokens(const std::string& source, const std::optional<Tokenizer>& tokenizer,
-                          int64_t context) {
+                          int64_t context, const Reading& reading) {
   if (source != "synthetic" && std::filesystem::is_directory(source)) {
-    refuse("{} is a folder, but gpt takes a text file or a .npy file of tokens", source);
+    refuse(
+        "{} is a folder, but a language model takes a text file, a .jsonl file or a .npy file of "
+        "tokens",
+        source);
   }
   const Bytes bytes = source == "synthetic"
                           ? Bytes::copy_of(synthetic_text(std::max<size_t>(1 << 18, 64 * context)))
                           : map_file(source);
-  const std::string_view text = bytes.view();
-  if (text.starts_with("\x93NUMPY") || source.ends_with(".npy")) {
+  if (bytes.view().starts_with("\x93NUMPY") || source.ends_with(".npy")) {
     return open_token_array(source, bytes);
   }
   if (!tokenizer) {
@@ -75,17 +95,19 @@ TokenSequence open_tokens(const std::string& source, const std::optional<Tokeniz
         "into its folder, or give a .npy file of tokens",
         source);
   }
-  const bool is_encoded =
-      text.starts_with("\x1F\x8B") || text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF");
-  if (is_encoded && dist::read_settings().rank == 0) {
-    log_notice(source +
-               " looks like gzip or UTF-16, but gpt learns its bytes as they are. If that "
-               "is not what you want, convert it to plain UTF-8 first");
+  const bool reads_bytes = tokenizer->vocabulary() == Vocabulary::of_bytes();
+  if (reading.encoding.empty() && !reading.has_first_rules() &&
+      looks_like_token_ids(source, bytes.view(), reads_bytes)) {
+    refuse(
+        "{0} looks like raw token ids, and not text. Give them as a .npy file, which records their "
+        "type: numpy.save(\"tokens.npy\", numpy.fromfile(\"{0}\", dtype=\"uint16\")). If it is "
+        "text, name its --encoding",
+        source);
   }
-  if (tokenizer->vocabulary() != Vocabulary::of_bytes()) {
-    return {source, mapped_tokens(text, *tokenizer), tokenizer->size()};
-  }
-  return {source, {{Encoding::u8, {std::ssize(text)}}, bytes}, tokenizer->size()};
+  const Bytes text = decoded_text(bytes, source, reading.encoding);
+  if (reads_bytes) return {source, {{Encoding::u8, {std::ssize(text.view())}}, text}, 256};
+  const StoredArray tokens = mapped_tokens(text.view(), *tokenizer);
+  return {source, tokens, vocabulary_of(source, tokens)};
 }
 
 TokenWindows::TokenWindows(const TokenSequence& sequence, int64_t context, int64_t least)

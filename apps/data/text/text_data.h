@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "apps/data/reading.h"
 #include "apps/data/text/tokenizer.h"
 #include "lockstep/nn/data/dataset.h"
 
@@ -16,7 +17,7 @@ struct TokenSequence {
 
 // `source` is a text file, a .npy file of tokens, or "synthetic". Text needs a tokenizer.
 TokenSequence open_tokens(const std::string& source, const std::optional<Tokenizer>& tokenizer,
-                          int64_t context);
+                          int64_t context, const Reading& reading = {});
 
 // A sequence cut into windows that follow one another. "x" is `context` tokens, and "y" is the
 // token after each of them.

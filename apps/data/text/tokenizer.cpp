@@ -4,13 +4,11 @@
 #include <queue>
 
 #include "apps/cli/refuse.h"
-#include "apps/data/text/words.h"
 
 namespace lockstep::apps {
 namespace {
 
 constexpr int32_t kNoToken = -1;
-// Most of a text is a few short words over and over, so their tokens are remembered.
 constexpr size_t kRememberedWords = 1 << 17, kRememberedWordBytes = 64;
 
 uint64_t pair_key(int32_t left, int32_t right) {
@@ -25,30 +23,45 @@ Vocabulary Vocabulary::of_bytes() {
   return bytes;
 }
 
-Tokenizer::Tokenizer(Vocabulary vocabulary) : vocabulary_(std::move(vocabulary)) {
-  std::unordered_map<std::string_view, int32_t> ids;
-  for (int32_t id = 0; id < size(); ++id) ids.emplace(decode(id), id);
+Tokenizer::Tokenizer(Vocabulary vocabulary)
+    : vocabulary_(std::move(vocabulary)), texts_(vocabulary_.tokens) {
+  const std::vector<std::string>& tokens = vocabulary_.tokens;
+  for (int32_t id = 0; id < size(); ++id) ids_.emplace(tokens[id], id);
 
   for (int byte = 0; byte < 256; ++byte) {
-    const auto found = ids.find(std::string(1, static_cast<char>(byte)));
-    if (found == ids.end()) refuse("the vocabulary has no token for byte {}", byte);
-    byte_tokens_[byte] = found->second;
+    const auto found = ids_.find(std::string(1, static_cast<char>(byte)));
+    byte_tokens_[byte] =
+        found != ids_.end() ? found->second : vocabulary_.unknown.value_or(kNoToken);
   }
   int32_t rank = 0;
   for (const auto& [left, right] : vocabulary_.merges) {
-    const auto found = ids.find(decode(left) + decode(right));
-    if (found == ids.end()) {
+    const auto found = ids_.find(decode(left) + decode(right));
+    if (found == ids_.end()) {
       refuse("the result of merge {} is not in the vocabulary", rank + 1);
     }
     merges_[pair_key(left, right)] = {rank++, found->second};
   }
-  for (const int32_t id : vocabulary_.special) {
-    if (decode(id).empty()) refuse("special token {} is empty", id);
-    special_by_first_byte_[static_cast<uint8_t>(decode(id)[0])].push_back(id);
+  index_added_tokens();
+  const auto gap = std::find(texts_.begin(), texts_.end(), "");
+  if (gap != texts_.end()) refuse("no token has the id {}", gap - texts_.begin());
+  for (const int32_t id : vocabulary_.opening) decode(id);
+}
+
+void Tokenizer::index_added_tokens() {
+  for (AddedToken token : vocabulary_.added) {
+    if (token.id < 0 || token.text.empty()) refuse("added token {} is empty", token.id);
+    if (token.id >= size()) texts_.resize(static_cast<size_t>(token.id) + 1);
+    texts_[token.id] = token.text;
+    if (token.normalized && vocabulary_.composes)
+      token.text = composed_text(token.text).value_or(token.text);
+    AddedByFirstByte& index = token.normalized ? normalized_added_ : raw_added_;
+    index[static_cast<uint8_t>(token.text[0])].push_back(token);
   }
-  for (std::vector<int32_t>& rivals : special_by_first_byte_) {
-    std::sort(rivals.begin(), rivals.end(),
-              [&](int32_t a, int32_t b) { return decode(a).size() > decode(b).size(); });
+  for (AddedByFirstByte* index : {&raw_added_, &normalized_added_}) {
+    for (std::vector<AddedToken>& rivals : *index) {
+      std::stable_sort(rivals.begin(), rivals.end(),
+                       [](const auto& a, const auto& b) { return a.text.size() > b.text.size(); });
+    }
   }
 }
 
@@ -56,45 +69,63 @@ const std::string& Tokenizer::decode(int64_t token) const {
   if (token < 0 || token >= size()) {
     refuse("token {} is outside the vocabulary of {}", token, size());
   }
-  return vocabulary_.tokens[token];
+  return texts_[token];
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text) const {
   std::vector<int32_t> tokens;
-  encode(text, [&](auto more) { tokens.insert(tokens.end(), more.begin(), more.end()); });
+  Encoder(*this, [&](auto more) {
+    tokens.insert(tokens.end(), more.begin(), more.end());
+  }).begin(text);
   return tokens;
 }
 
-void Tokenizer::encode(std::string_view text,
-                       const std::function<void(std::span<const int32_t>)>& take) const {
-  std::unordered_map<std::string_view, std::vector<int32_t>> remembered;
-  const std::function take_word = [&](std::string_view word) {
-    if (word.size() > kRememberedWordBytes) return take(encode_word(word));
-    if (remembered.size() == kRememberedWords) remembered.clear();
-    const auto [entry, is_new] = remembered.try_emplace(word);
-    if (is_new) entry->second = encode_word(word);
-    take(entry->second);
-  };
+void Tokenizer::Encoder::begin(std::string_view text) {
+  const std::vector<int32_t>& opening = tokenizer_.vocabulary_.opening;
+  if (!opening.empty() && !text.starts_with(tokenizer_.decode(opening[0]))) take_(opening);
+  append(text);
+}
 
-  size_t start = 0;  // Of the ordinary text since the last special token.
+void Tokenizer::Encoder::append(std::string_view text) {
+  cut_out(tokenizer_.raw_added_, text, take_, [this](std::string_view raw) {
+    const auto composed = tokenizer_.vocabulary_.composes ? composed_text(raw) : std::nullopt;
+    append_normalized(composed ? *composed : raw);
+  });
+}
+
+void Tokenizer::Encoder::append_normalized(std::string_view text) {
+  cut_out(tokenizer_.normalized_added_, text, take_, [this](std::string_view plain) {
+    split_words(
+        plain, [this](std::string_view word) { append_word(word); },
+        tokenizer_.vocabulary_.splitting);
+  });
+}
+
+void Tokenizer::Encoder::append_word(std::string_view word) {
+  if (word.size() > kRememberedWordBytes) return take_(tokenizer_.encode_word(word));
+  if (remembered_.size() == kRememberedWords) remembered_.clear();
+  const auto [entry, is_new] = remembered_.try_emplace(std::string(word));
+  if (is_new) entry->second = tokenizer_.encode_word(word);
+  take_(entry->second);
+}
+
+void Tokenizer::cut_out(const AddedByFirstByte& added, std::string_view text, const TokenSink& take,
+                        const std::function<void(std::string_view)>& rest) {
+  size_t start = 0;  // Of the text since the last added token.
   for (size_t at = 0; at < text.size();) {
-    const int32_t special = leading_special(text.substr(at));
-    if (special == kNoToken) {
+    const std::vector<AddedToken>& rivals = added[static_cast<uint8_t>(text[at])];
+    const auto found = std::find_if(rivals.begin(), rivals.end(), [&](const AddedToken& token) {
+      return text.substr(at).starts_with(token.text);
+    });
+    if (found == rivals.end()) {
       ++at;
       continue;
     }
-    split_words(text.substr(start, at - start), take_word);
-    take({&special, 1});
-    start = at += decode(special).size();
+    if (at > start) rest(text.substr(start, at - start));
+    take({&found->id, 1});
+    start = at += found->text.size();
   }
-  split_words(text.substr(start), take_word);
-}
-
-int32_t Tokenizer::leading_special(std::string_view text) const {
-  for (const int32_t id : special_by_first_byte_[static_cast<uint8_t>(text[0])]) {
-    if (text.starts_with(vocabulary_.tokens[id])) return id;
-  }
-  return kNoToken;
+  if (start < text.size()) rest(text.substr(start));
 }
 
 const Tokenizer::Merge* Tokenizer::find_merge(int32_t left, int32_t right) const {
@@ -108,11 +139,17 @@ std::vector<int32_t> Tokenizer::encode_word(std::string_view word) const {
   struct Piece {
     int32_t token, previous, next;
   };
-  const auto end = static_cast<int32_t>(word.size());
+  if (vocabulary_.takes_whole_words) {
+    if (const auto whole = ids_.find(std::string(word)); whole != ids_.end())
+      return {whole->second};
+  }
   std::vector<Piece> pieces;
   pieces.reserve(word.size());
-  for (int32_t at = 0; at < end; ++at) {
-    pieces.push_back({byte_tokens_[static_cast<uint8_t>(word[at])], at - 1, at + 1});
+  int32_t end = 0;
+  for (const unsigned char byte : word) {
+    if (byte_tokens_[byte] == kNoToken) continue;
+    pieces.push_back({byte_tokens_[byte], end - 1, end + 1});
+    ++end;
   }
 
   const auto merge_at = [&](int32_t at) -> const Merge* {

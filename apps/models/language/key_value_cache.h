@@ -16,13 +16,14 @@ class KeyValueCache {
   void clear() { length_ = 0; }
   // Starts a forward pass over `count` new positions, and returns the first of them.
   int64_t advance(int64_t count);
-  // Causal self_attention of the new positions, whose projection is `qkv`, over all that `layer`
-  // has seen.
+  // Causal scaled_dot_product_attention of the new positions over all that `layer` has seen.
+  Tensor attend(const nn::Module* layer, const Tensor& q, const Tensor& k, const Tensor& v);
+  // The same as self_attention takes and gives it.
   Tensor attend(const nn::Module* layer, const Tensor& qkv, int64_t heads);
 
  private:
   int64_t capacity_, length_ = 0;
-  std::unordered_map<const nn::Module*, Tensor> layers_;  // [2, batch, heads, capacity, depth]
+  std::unordered_map<const nn::Module*, Tensor> layers_;  // [2, batch, heads, room, depth]
 };
 
 }  // namespace lockstep::apps

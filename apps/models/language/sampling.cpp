@@ -1,4 +1,4 @@
-#include "apps/models/gpt/sampling.h"
+#include "apps/models/language/sampling.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +9,7 @@
 
 namespace lockstep::apps {
 
-std::vector<float> GptReader::read(std::span<const int32_t> tokens) {
+std::vector<float> TextReader::read(std::span<const int32_t> tokens) {
   const NoGrad no_grad;
   const int64_t context = model_.config.context;
   seen_.insert(seen_.end(), tokens.begin(), tokens.end());
@@ -20,7 +20,7 @@ std::vector<float> GptReader::read(std::span<const int32_t> tokens) {
   }
   const Tensor unread = tensor(std::vector<int64_t>(seen_.begin() + cache_.length(), seen_.end()))
                             .unsqueeze(0)
-                            .to(model_.wte.weight.device());
+                            .to(device_);
   return model_.logits(model_.features(unread, &cache_).select(1, unread.size(1) - 1)).to_vector();
 }
 

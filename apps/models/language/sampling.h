@@ -1,21 +1,24 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
-#include "apps/models/gpt/model.h"
+#include "apps/models/language/model.h"
 
 namespace lockstep::apps {
 
 // Reads a text a few tokens at a time. When the model's context is full, it starts again from the
-// last three quarters of it: positions are absolute, so the cache cannot slide.
-class GptReader {
+// last three quarters of it: kept keys depend on their positions, so the cache cannot slide.
+class TextReader {
  public:
-  explicit GptReader(Gpt& model) : model_(model), cache_(model.config.context) {}
+  explicit TextReader(LanguageModel& model)
+      : model_(model), device_(model.parameters().front().device()), cache_(model.config.context) {}
   // The logits of the token after all that has been read.
   std::vector<float> read(std::span<const int32_t> tokens);
 
  private:
-  Gpt& model_;
+  LanguageModel& model_;
+  Device device_;
   KeyValueCache cache_;
   std::vector<int32_t> seen_;
 };
