@@ -241,6 +241,28 @@ TEST_F(DataCommands, L6_ARunPredictsWithItsOwnEncoding) {
       expected);
 }
 
+TEST_F(DataCommands, L6_TextTakesAnEncodingToo) {
+  std::string polish, utf8;
+  for (int line = 0; line < 20; ++line)
+    polish +=
+        "Krak\xF3w i \xA3"
+        "eba\n",
+        utf8 += "Kraków i Łeba\n";
+  const auto learn = [&](const std::string& text, Args flags) {
+    flags.insert(flags.begin(), {program("lockstep"), "train", "gpt", "--data", file("t.txt", text),
+                                 "--out", path("run"), "--overwrite", "--steps", "1", "--layers",
+                                 "1", "--heads", "1", "--width", "8", "--context", "8"});
+    const Outcome outcome = run(flags);
+    EXPECT_EQ(outcome.code, 0) << outcome;
+    return std::pair(read_file(path("run/model.safetensors")), outcome.err);
+  };
+  const auto clean = learn(utf8, {}), as_bytes = learn(polish, {});
+  EXPECT_TRUE(learn(polish, {"--encoding", "windows-1250"}).first == clean.first);
+  EXPECT_TRUE(as_bytes.first != clean.first);
+  EXPECT_TRUE(contains(as_bytes.second, {"bytes as they are", "--encoding"}));
+  EXPECT_FALSE(contains(clean.second, {"--encoding"}));
+}
+
 TEST_F(DataCommands, L7_ArraysWithNanAreRefused) {
   const Tensor clean = zeros({3, 2}), holed = tensor<float>({0, 0, 0, 0, 0, NAN}, {3, 2});
   const Outcome outcome = train({"--data", arrays("a", holed, arange(3))});

@@ -13,6 +13,12 @@ namespace fs = std::filesystem;
 
 constexpr double kBuildDeadline = 900;
 
+// A random model's bytes are not UTF-8, which `predict` mends.
+std::string printable_ascii(std::string text) {
+  std::erase_if(text, [](char byte) { return byte < ' ' || byte > '~'; });
+  return text;
+}
+
 class Package : public testing::Test {
  protected:
   Package() { fs::copy(fs::path(LOCKSTEP_SOURCE_DIR) / "tests/package/consumer", project_); }
@@ -101,6 +107,24 @@ TEST_F(Package, AProgramLoadsEveryKindOfRunThroughTheAppsTarget) {
   expect_labels(runs + "/mlp", runs + "/mlp/rows.csv");
   expect_labels(runs + "/cnn", runs + "/cnn/x.npy");
   EXPECT_EQ(run({predictor, runs + "/gpt", "The "}).out, read_file(runs + "/gpt/expected.txt"));
+
+  const std::string llama = fixture("llama/qwen2");
+  const Outcome text = run({predictor, llama, "The "});
+  EXPECT_EQ(text.code, 0) << text;
+  EXPECT_EQ(printable_ascii(text.out),
+            printable_ascii(run({program("lockstep"), "predict", llama, "--prompt", "The ",
+                                 "--tokens", "12", "--temperature", "0"})
+                                .out));
+
+  for (const auto& [label, picture] : {std::pair{"cats", "grey.png"}, {"dogs", "alpha.png"}}) {
+    fs::create_directories(folder_ / "pictures" / label);
+    fs::copy(fixture("pictures") / picture, folder_ / "pictures" / label);
+  }
+  const Outcome trained =
+      run({program("lockstep"), "train", "cnn", "--data", folder_ / "pictures", "--image-size", "8",
+           "--channels", "2", "--width", "4", "--out", folder_ / "run"});
+  if (!contains(trained.err, {"Install libpng"}))
+    expect_labels(folder_ / "run", folder_ / "pictures");
 
   if (!find_tool("pkg-config")) return;
   const char* script = R"sh(cd "$1" && PKG_CONFIG_PATH=$(dirname $(find . -name lockstep.pc)) &&

@@ -5,6 +5,7 @@
 #include "apps/cli/refuse.h"
 #include "apps/commands/table_flags.h"
 #include "apps/commands/train/run_folder.h"
+#include "apps/commands/train/stored_flags.h"
 #include "lockstep/dist/launch.h"
 
 namespace lockstep::apps {
@@ -72,7 +73,10 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
   command.flag("--json", flags.json, "Print the result as one JSON object");
   command.runs_on_ranks();
 
-  command.check([&flags] {
+  command.recall(recall_flags);
+
+  command.check([&flags, &command] {
+    flags.given = command.given();
     if (flags.patience && !flags.task.until_best) refuse("--patience goes with --epochs auto");
     if (flags.task.until_best && flags.schedule == "cosine" && !flags.steps)
       refuse(
@@ -87,6 +91,7 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
           "the "
           "old run yourself, and give --resume");
     }
+    require_no_foreign_flags(flags.out);
     // Under a launcher it is for rank 0 to look: the others may not even see the folder.
     if (!flags.resume && !flags.overwrite && !dist::under_launcher())
       RunFolder::require_unused(flags.out);

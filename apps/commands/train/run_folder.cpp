@@ -75,9 +75,11 @@ bool lock_out_other_runs(os::File& file) {
 }  // namespace
 
 std::string describe(const Score& score) {
-  return fmt::format("test loss {:.4f}{} on {}", score.loss,
-                     score.accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *score.accuracy) : "",
-                     table::counted(score.samples, "sample"));
+  std::string text = fmt::format("test loss {:.4f}", score.loss);
+  if (score.accuracy) text += fmt::format(", accuracy {:.2f}%", 100 * *score.accuracy);
+  if (score.rmse) text += fmt::format(", RMSE {:.6g}", *score.rmse);
+  if (score.r2) text += fmt::format(", R² {:.4f}", *score.r2);
+  return text + " on " + table::counted(score.samples, "sample");
 }
 
 std::string json_number(double value) {
@@ -88,6 +90,8 @@ std::string json_number(double value) {
 std::string json_fields(const Score& score) {
   std::string fields = ", \"test_loss\": " + json_number(score.loss);
   if (score.accuracy) fields += ", \"test_accuracy\": " + json_number(*score.accuracy);
+  if (score.rmse) fields += ", \"test_rmse\": " + json_number(*score.rmse);
+  if (score.r2) fields += ", \"test_r2\": " + json_number(*score.r2);
   return fields;
 }
 
@@ -241,6 +245,8 @@ void RunFolder::end_line(int64_t step, const std::optional<Score>& score) {
     line_ += json_fields(*score);
     events_->add_scalar("test_loss", step, score->loss);
     if (score->accuracy) events_->add_scalar("test_accuracy", step, *score->accuracy);
+    if (score->rmse) events_->add_scalar("test_rmse", step, *score->rmse);
+    if (score->r2) events_->add_scalar("test_r2", step, *score->r2);
   }
   line_ += kLineEnd;
   last_step_ = step;

@@ -88,6 +88,17 @@ void store_flags(const fs::path& folder, const cli::Arguments& given) {
                   flags));
 }
 
+void require_no_foreign_flags(const fs::path& folder) {
+  if (std::error_code absent; !fs::is_regular_file(folder / RunFolder::kFlags, absent)) return;
+  const Bytes file = map_file(folder / RunFolder::kFlags);
+  const auto has = [&](const char* key) { return file.view().find(key) != std::string_view::npos; };
+  if (!has("\"version\"") || !has("\"directory\""))
+    refuse(
+        "{} has a {} that is not from lockstep train, and which a run would replace. Remove it, or "
+        "choose another --out",
+        folder.string(), RunFolder::kFlags);
+}
+
 std::optional<cli::Arguments> recall_flags(const cli::Arguments& given) {
   const cli::Argument* out = argument_named(given, "--out");
   if (!argument_named(given, "--resume") || !out || out->value->empty()) return std::nullopt;
