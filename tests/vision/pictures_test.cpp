@@ -92,7 +92,7 @@ TEST(Pictures, J4_EveryCutIsFoundAndAnAppendixIsNot) {
 }
 
 TEST(Pictures, J6_ResizingGivesPillowsBytes) {
-  const Picture noise = picture_of(expected_of_pictures()["noise"]);
+  const Tensor bytes = expected_of_pictures()["noise"];
   const std::string own_variant = cpu_variant();
   int cases = 0;
   for (const std::string& variant : {std::string("baseline"), own_variant}) {
@@ -103,11 +103,13 @@ TEST(Pictures, J6_ResizingGivesPillowsBytes) {
       std::istringstream(key.substr(8)) >> how.size >> how.crop_share;
       how.squashes = key.find("squash") != key.npos;
       how.filter = key.ends_with("bicubic") ? Filter::bicubic : Filter::bilinear;
+      const Picture noise =
+          picture_of(key.find("tall") == key.npos ? bytes : bytes.reshape({94, 31, 3}));
       EXPECT_TRUE(same_bits(prepare(noise, how), pillows.to(DType::f32) / 255)) << key << variant;
       ++cases;
     }
   }
-  EXPECT_EQ(cases, 20);
+  EXPECT_EQ(cases, 32);
 }
 
 TEST(Pictures, SliversAndSinglePixelsAreResizedToo) {

@@ -73,8 +73,10 @@ bool holds_config(const std::filesystem::path& folder) {
   std::error_code absent;
   if (!std::filesystem::is_regular_file(folder / Config::kFileName, absent)) return false;
   const Bytes file = map_file(folder / Config::kFileName);
-  return file.view().find("\"architecture\"") != std::string_view::npos &&
-         file.view().find("\"model_type\"") == std::string_view::npos;
+  if (file.view().find("\"architecture\"") == std::string_view::npos) return false;
+  // That key marks a folder of Transformers'.
+  return file.size() > Config::kLargestFile ||
+         !nlohmann::json::parse(file.view(), nullptr, false).contains("model_type");
 }
 
 std::optional<Config> Config::in_folder(const std::filesystem::path& folder) {

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "apps/cli/refuse.h"
+#include "lockstep/kernels/portable.h"
 
 namespace lockstep::apps::pictures {
 namespace {
@@ -36,7 +37,7 @@ Picture random_part_of(const Picture& picture, const Preprocessing& how, Generat
   for (int attempt = 0; attempt < 10; ++attempt) {
     const double area =
         static_cast<double>(width * height) * (kLeastArea + (1 - kLeastArea) * unit());
-    const double ratio = std::pow(kWidest, 2 * unit() - 1);
+    const double ratio = portable::pow(kWidest, 2 * unit() - 1);
     const int64_t columns = rounded(std::sqrt(area * ratio));
     const int64_t rows = rounded(std::sqrt(area / ratio));
     if (columns < 1 || columns > width || rows < 1 || rows > height) continue;

@@ -1,5 +1,5 @@
 // Each output pixel is a weighted sum of the inputs under a filter, which widens as the picture
-// shrinks. Rows are resized first and then columns, with a rounding to bytes after each.
+// shrinks. One axis is resized after the other, with a rounding to bytes after each.
 #include "apps/data/pictures/resize.h"
 
 #include <algorithm>
@@ -56,6 +56,8 @@ struct Taps {
     }
   }
 
+  int64_t end() const { return first.back() + count.back(); }
+
   int64_t stride;
   std::vector<int64_t> first, count;
   std::vector<int32_t> weights;
@@ -65,7 +67,7 @@ uint8_t to_byte(int32_t sum) {
   return static_cast<uint8_t>(std::clamp(sum >> kWeightBits, 0, 255));
 }
 
-// Row y of `to` comes from row `top + y` of `from`. `to` has a column to spare.
+// Row y of `to` comes from row `top + y` of `from`.
 void resize_rows(const Picture& from, int64_t top, const Taps& taps, Picture& to) {
   for (int64_t y = 0; y < to.height(); ++y) {
     uint8_t* out = to.row(y);
@@ -144,7 +146,7 @@ LOCKSTEP_RESIZE_AVX2 void resize_rows_avx2(const Picture& from, int64_t top, con
         sum = _mm_srai_epi32(_mm_add_epi32(sum, _mm_set1_epi32(kHalfWeight)), kWeightBits);
         sum = _mm_packs_epi32(sum, sum);
         const int32_t pixel = _mm_cvtsi128_si32(_mm_packus_epi16(sum, sum));
-        std::memcpy(out[r] + 3 * x, &pixel, 4);  // The last spills into the spare column.
+        std::memcpy(out[r] + 3 * x, &pixel, 3);
       }
     }
   }
@@ -180,7 +182,7 @@ LOCKSTEP_RESIZE_AVX2 void mix_rows_avx2(const uint8_t* in, int64_t pitch, const 
 void require_stretch(const char* axis, const Stretch& stretch, int64_t side) {
   const auto [first, length, stretched, first_kept, kept] = stretch;
   if (first < 0 || length < 1 || length > side - first || first_kept < 0 || kept < 1 ||
-      kept >= kLongestSide || stretched < kept || first_kept > stretched - kept) {
+      kept > kLongestSide || stretched < kept || first_kept > stretched - kept) {
     refuse<Error>(
         "resize: along {}, cannot take {} of {} pixels from {}, and keep {} of {} from {}", axis,
         length, side, first, kept, stretched, first_kept);
@@ -200,14 +202,29 @@ Picture resize(const Picture& picture, const Stretch& x, const Stretch& y, Filte
     along_columns = mix_rows_avx2;
   }
 #endif
-  const Taps across(x, filter), down(y, filter);
-  const int64_t top = down.first.front();
-  Picture narrow(x.kept + 1, down.first.back() + down.count.back() - top);
-  along_rows(picture, top, across, narrow);
+  Taps across(x, filter);
+  const Taps down(y, filter);
+  // Fills `to` from the rows of `from`, whose first is row `top` of the picture.
+  const auto mix = [&](const Picture& from, int64_t left, int64_t top, Picture& to) {
+    for (int64_t row = 0; row < y.kept; ++row) {
+      along_columns(from.row(down.first[row] - top) + 3 * left, 3 * from.width(),
+                    &down.weights[row * down.stride], down.count[row], 3 * to.width(), to.row(row));
+    }
+  };
   Picture result(x.kept, y.kept);
-  for (int64_t row = 0; row < y.kept; ++row) {
-    along_columns(narrow.row(down.first[row] - top), 3 * narrow.width(),
-                  &down.weights[row * down.stride], down.count[row], 3 * x.kept, result.row(row));
+  // The order shows in the bytes. Since version 13, Pillow starts with the height if that loses
+  // over twice as many pixels as the width.
+  if (y.length - y.stretched > std::max<int64_t>(2 * (x.length - x.stretched), 0)) {
+    const int64_t left = across.first.front();
+    Picture low(across.end() - left, y.kept);
+    mix(picture, left, 0, low);
+    for (int64_t& first : across.first) first -= left;
+    along_rows(low, 0, across, result);
+  } else {
+    const int64_t top = down.first.front();
+    Picture narrow(x.kept, down.end() - top);
+    along_rows(picture, top, across, narrow);
+    mix(narrow, 0, top, result);
   }
   return result;
 }
