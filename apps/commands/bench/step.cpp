@@ -15,7 +15,9 @@
 namespace lockstep::apps {
 namespace {
 
-constexpr int64_t kBenchBatches = 64;
+// Large batches are fewer, to keep them out of the peak memory's figure.
+constexpr size_t kMostBenchBatches = 64, kFewestBenchBatches = 8, kEnoughBenchBytes = 32 << 20;
+constexpr int64_t kBenchImageSize = 128;
 // Keeps the list of times out of the peak memory's figure.
 constexpr double kMostTimedSteps = 200'000;
 
@@ -57,10 +59,13 @@ int64_t steps_to_fill(double seconds, const std::vector<float>& times, double at
 
 // Already on the device.
 std::vector<std::vector<nn::Batch>> make_shares(nn::DataLoader& loader, Device device) {
-  std::vector<std::vector<nn::Batch>> shares(kBenchBatches);
-  for (std::vector<nn::Batch>& share : shares) {
-    share = loader.next_micro_batches();
-    for (nn::Batch& batch : share) batch = batch.to(device);
+  std::vector<std::vector<nn::Batch>> shares;
+  size_t bytes = 0;
+  while (shares.size() < (bytes < kEnoughBenchBytes ? kMostBenchBatches : kFewestBenchBatches)) {
+    for (nn::Batch& batch : shares.emplace_back(loader.next_micro_batches())) {
+      batch = batch.to(device);
+      for (const auto& [name, value] : batch) bytes += value.nbytes();
+    }
   }
   return shares;
 }
@@ -74,8 +79,12 @@ void bench_step(const BenchStepFlags& flags) {
     refuse("the ranks need {} rows for a batch, but {} has {}. Lower --rows", batch,
            flags.task.data, task->train_set->size());
   }
-  nn::DataLoader loader(task->train_set,
-                        {.batch_size = batch, .seed = flags.task.seed, .drop_last = true});
+  nn::DataLoader loader(
+      task->train_set,
+      {.batch_size = batch,
+       .seed = flags.task.seed,
+       .drop_last = true,
+       .workers = flags.with_loader ? loader_workers(flags, *task, group.device()) : 0});
   const dist::TrainerOptions options = make_trainer_options(flags, *task, batch);
   dist::Trainer trainer(
       task->model(), *optimizer, loader, group,
@@ -87,7 +96,7 @@ void bench_step(const BenchStepFlags& flags) {
     if (flags.with_loader) {
       trainer.train(trainer.steps() + 1);
     } else {
-      trainer.train_on(shares[static_cast<size_t>(trainer.steps() % kBenchBatches)]);
+      trainer.train_on(shares[static_cast<size_t>(trainer.steps()) % shares.size()]);
     }
   };
 
@@ -131,12 +140,18 @@ void add_bench_step(cli::Command& parent) {
   command.flag("--target", flags.task.target, "The column of a table to predict")
       .value_name("NAME");
   command.flag("--seconds", flags.seconds, "About how long to measure").above(0);
-  command.flag("--rows", flags.rows, "Per rank; default: toy 20, mlp and cnn 64, gpt and llama 8")
+  command
+      .flag("--rows", flags.rows,
+            "Per rank; default: toy 20, mlp and cnn 64, resnet 32, gpt and llama 8")
       .at_least(1)
       .at_most(1 << 14);
   command.flag("--with-loader", flags.with_loader, "Load each batch within the timed step");
   command.runs_on_ranks();
-  command.action([&flags] { bench_step(flags); });
+  command.action([&flags] {
+    if (flags.task.model == "resnet" && flags.task.data == "synthetic" && !flags.task.image_size)
+      flags.task.image_size = kBenchImageSize;
+    bench_step(flags);
+  });
 }
 
 }  // namespace lockstep::apps

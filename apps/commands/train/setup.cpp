@@ -4,6 +4,8 @@
 #include <sstream>
 
 #include "apps/cli/refuse.h"
+#include "apps/data/pictures/preprocessing.h"
+#include "apps/models/cnn.h"
 
 namespace lockstep::apps {
 namespace {
@@ -28,11 +30,27 @@ void read_shares(const std::string& text, StepFlags& flags) {
 void add_step_flags(cli::Command& command, StepFlags& flags) {
   TaskOptions& task = flags.task;
   command.flag("model", task.model, "The built-in model")
-      .one_of({"toy", "mlp", "cnn", "gpt", "llama"})
+      .one_of({"toy", "mlp", "cnn", "resnet", "gpt", "llama"})
       .required();
-  command.flag("--width", task.width, "Of the hidden layers").at_least(1);
+  command.flag("--width", task.width, "Of the hidden layers; resnet: of the first stage")
+      .at_least(1);
   command.flag("--layers", task.layers, "mlp: hidden layers; gpt, llama: blocks").at_least(1);
   command.flag("--channels", task.channels, "cnn: of the first convolution").at_least(1);
+  command.flag("--depth", task.depth, "resnet: 18, 34 or 50");
+  command
+      .flag("--bn-group", task.norm_group, "resnet: rows that are normalized together; default 32")
+      .at_least(1)
+      .at_most(1 << 24);
+  command.flag("--image-size", task.image_size, "resnet, cnn: the side that pictures get")
+      .at_least(Cnn::kSmallestSide)
+      .at_most(pictures::kLargestInput);
+  command.flag("--augment", task.augment, "resnet, cnn: what training does to a picture")
+      .one_of({"none", "flip", "crop"});
+  command
+      .flag("--workers", task.workers,
+            "Each rank's threads that load ahead; default: for pictures 2, with a GPU up to 8")
+      .at_least(0)
+      .at_most(256);
   command.flag("--heads", task.heads, "gpt, llama: attention heads").at_least(1);
   command.flag("--kv-heads", task.kv_heads, "llama: key-value heads; default: half as many")
       .at_least(1);
@@ -55,7 +73,7 @@ void add_step_flags(cli::Command& command, StepFlags& flags) {
 
   command.flag("--micro-batch", flags.micro_batch, "The most rows in one forward pass").at_least(1);
   command.flag("--recompute", task.recompute,
-               "gpt, llama: run each block again in backward, to save memory");
+               "resnet, gpt, llama: run each block again in backward, to save memory");
   command.flag("--exact", flags.exact, "The same bits at any number of ranks, on any CPU");
   command
       .custom("--shares", "Each rank's part of the batch, in proportion; or auto, by their speeds",
@@ -100,8 +118,15 @@ std::unique_ptr<nn::Optimizer> make_optimizer(const StepFlags& flags, Task& task
   return std::make_unique<nn::AdamW>(parameters, nn::AdamWOptions{.lr = lr, .weight_decay = decay});
 }
 
+int loader_workers(const StepFlags& flags, const Task& task, Device device) {
+  if (flags.task.workers) return static_cast<int>(*flags.task.workers);
+  if (!task.recipe.decodes) return 0;
+  return device == Device::cpu ? 2 : std::clamp(usable_cores(), 2, 8);
+}
+
 dist::TrainerOptions make_trainer_options(const StepFlags& flags, const Task& task, int64_t batch) {
-  const int64_t exact_default = std::min((batch + 7) / 8, task.recipe.exact_micro_batch);
+  const int64_t exact_default =
+      std::max(std::min((batch + 7) / 8, task.recipe.exact_micro_batch), task.recipe.granule);
   const DType precision = flags.precision == "bf16" ? DType::bf16 : DType::f32;
   return {.micro_batch = flags.micro_batch.value_or(flags.exact ? exact_default : 0),
           .exact = flags.exact,

@@ -23,6 +23,7 @@ struct StepFlags {
 void add_step_flags(cli::Command& command, StepFlags& flags);
 
 std::unique_ptr<nn::Optimizer> make_optimizer(const StepFlags& flags, Task& task);
+int loader_workers(const StepFlags& flags, const Task& task, Device device);
 dist::TrainerOptions make_trainer_options(const StepFlags& flags, const Task& task, int64_t batch);
 
 }  // namespace lockstep::apps

@@ -45,9 +45,12 @@ class TrainingRun {
   const std::unique_ptr<Task> task_ = make_task(task_options_);
   const std::unique_ptr<nn::Optimizer> optimizer_ = make_optimizer(flags_, *task_);
   const int64_t batch_ = flags_.batch.value_or(task_->recipe.batch);
-  nn::DataLoader loader_{
-      task_->train_set,
-      {.batch_size = batch_, .shuffle = !flags_.no_shuffle, .seed = flags_.task.seed}};
+  const int workers_ = loader_workers(flags_, *task_, group_.device());
+  nn::DataLoader loader_{task_->train_set,
+                         {.batch_size = batch_,
+                          .shuffle = !flags_.no_shuffle,
+                          .seed = flags_.task.seed,
+                          .workers = workers_}};
   std::optional<nn::DataLoader> test_loader_;
   int64_t total_steps_ = 0, eval_every_ = 0;
   std::optional<EarlyStopping> early_;  // With --epochs auto, which brings total_steps_ forward.
@@ -75,8 +78,9 @@ TrainingRun::TrainingRun(const TrainFlags& flags) : flags_(flags) {
   }
 
   if (task_->test_set) {
-    test_loader_.emplace(task_->test_set,
-                         nn::LoaderOptions{.batch_size = batch_, .shuffle = false});
+    test_loader_.emplace(
+        task_->test_set,
+        nn::LoaderOptions{.batch_size = batch_, .shuffle = false, .workers = workers_});
   } else if (flags.eval_every) {
     refuse("--eval-every needs held-out data, and {} has none. Add --test-data", flags.task.data);
   }
@@ -113,14 +117,18 @@ dist::TrainerOptions TrainingRun::trainer_options() {
                                                        held_out->size(), held_out->fingerprint())
                                          : "none";
 
-  const int64_t pieces = options.exact ? (batch_ - 1) / options.micro_batch + 1 : batch_;
+  const int64_t granule = task_->recipe.granule;
+  const int64_t piece =
+      options.exact ? std::max<int64_t>(options.micro_batch / granule, 1) * granule : granule;
+  const int64_t pieces = (batch_ - 1) / piece + 1;
   if (group_.rank() == 0 && pieces < group_.world_size()) {
-    log_notice(fmt::format("{} of the {} ranks will idle, since a batch has only {}",
-                           group_.world_size() - pieces, group_.world_size(),
-                           options.exact && options.micro_batch > 1 && batch_ > 1
-                               ? fmt::format("{} micro-batch{}. Try a smaller --micro-batch",
-                                             pieces, pieces == 1 ? "" : "es")
-                               : counted(pieces, "row")));
+    log_notice(fmt::format(
+        "{} of the {} ranks will idle, since a batch has only {}", group_.world_size() - pieces,
+        group_.world_size(),
+        piece > granule && batch_ > 1 ? fmt::format("{} micro-batch{}. Try a smaller --micro-batch",
+                                                    pieces, pieces == 1 ? "" : "es")
+        : granule > 1 ? counted(pieces, "BatchNorm group") + ". Try a smaller --bn-group"
+                      : counted(pieces, "row")));
   }
   return options;
 }
