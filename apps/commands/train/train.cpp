@@ -9,6 +9,7 @@
 #include "apps/commands/train/flags.h"
 #include "apps/commands/train/progress.h"
 #include "apps/commands/train/run_folder.h"
+#include "apps/commands/train/stored_flags.h"
 #include "apps/commands/train/trained_reading.h"
 #include "apps/data/table/text.h"
 #include "lockstep/dist/profiler.h"
@@ -111,6 +112,9 @@ dist::TrainerOptions TrainingRun::trainer_options() {
     if (!folder_) return;
     trainer_->move_checkpoint(folder_->locate() / RunFolder::kCheckpoint);
     folder_->sync();
+    // The run may have come to another folder.
+    if (!exists(folder_->locate() / RunFolder::kFlags))
+      store_flags(folder_->locate(), flags_.given);
   };
   const nn::Dataset* held_out = task_->test_set.get();
   options.agreed["test data"] = held_out ? fmt::format("{} rows with fingerprint {:016x}",
@@ -153,6 +157,7 @@ void TrainingRun::start() {
   if (flags_.resume && !resumed && RunFolder::holds_run(flags_.out))
     log_notice(fmt::format("{} has no checkpoint, so the run starts anew", flags_.out.string()));
   last_loss_ = folder_->continue_after(trainer_->steps()).value_or(NAN);
+  store_flags(flags_.out, flags_.given);
   introduce();
   if (resumed) log_notice(fmt::format("Resuming after step {}", trainer_->steps()));
   progress_.emplace(trainer_->steps(), total_steps_, loader_.batches_per_epoch());
