@@ -31,13 +31,13 @@ class Parser {
       app_.exit(request);
       return nullptr;
     } catch (const CLI::ParseError& error) {
-      const bool is_incomplete = dynamic_cast<const CLI::RequiredError*>(&error) != nullptr;
-      if (is_incomplete && app_.remaining_size(true) == 0 && recall())
-        return Parser(root_, chosen_->recalled_words_).parse();
+      if (chosen_->recall_ && dynamic_cast<const CLI::RequiredError*>(&error) != nullptr) {
+        // A misspelt flag is the likelier mistake, and its value would pass for a positional.
+        if (app_.remaining_size(true) > 0) refuse(CLI::ExtrasError(app_.remaining(true)).what());
+        if (recall()) return Parser(root_, chosen_->recalled_words_).parse();
+      }
       store_values();
-      refuse(is_incomplete && chosen_->recall_ && app_.remaining_size(true) > 0
-                 ? CLI::ExtrasError(app_.remaining(true)).what()
-                 : error.what());
+      refuse(error.what());
     }
     store_values();
     if (!chosen_->action_) refuse("a command is needed, one of" + subcommand_names());
