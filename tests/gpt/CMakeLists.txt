@@ -2,6 +2,7 @@ if(NOT LOCKSTEP_APPS)
   return()
 endif()
 
+set(slow_cases Fuzz.TokenizerFiles:Fuzz.ModelFolder)
 lockstep_test(gpt_test *_test.cpp)
 target_link_libraries(gpt_test PRIVATE app_commands lockstep)
 add_dependencies(gpt_test lockstep_command)

@@ -137,6 +137,10 @@ TEST(LlamaTokenizer, K2RefusesRulesThatItDoesNotKnow) {
     folder.replace("tokenizer.json", from, to);
     EXPECT_TRUE(is_refused(folder.path(), {"tokenizer.json", complaint}));
   }
+  const GptCopy older(tiny_llama("qwen2"));
+  fs::remove(older / "tokenizer.json");
+  fs::copy(fixture("gpt/older"), older.path());
+  EXPECT_TRUE(is_refused(older.path(), {"no tokenizer.json", "how to split"}));
 }
 
 TEST(LlamaTokenizer, CutsOnlyWordsThatAreTooLongAndComposesAroundBadBytes) {
@@ -202,7 +206,7 @@ TEST(Lora, K6ReadsPeftsAdaptersAndRefusesItsVariants) {
       {R"({"bias": "all"})", "bias"},
       {R"({"init_lora_weights": "pissa"})", "pissa"},
       {R"({"peft_type": "IA3"})", "IA3"},
-      {R"({"r": 3})", "its rank and model need"},
+      {R"({"r": 3})", "rank is 3, but it has a lora_A of [2, 24]"},
       {R"({"target_modules": ["q_proj"]})", "its targets and model do not"},
       {R"({"base_model_name_or_path": "no/such"})", "\"no/such\""}};
   for (const auto& [change, complaint] : cases) {

@@ -87,7 +87,9 @@ def write_model(name: str, config: Any, tokenizer: Tokenizer, dtype: torch.dtype
         for parameter in model.parameters():
             parameter.add_(0.3 * torch.randn_like(parameter))
     model.generation_config.update(do_sample=True, temperature=0.6)
-    model.to(dtype).save_pretrained(ROOT / name, max_shard_size="50KB" if name == "llama3" else "1GB")
+    model.to(dtype).save_pretrained(
+        ROOT / name, max_shard_size="50KB" if name == "llama3" else "1GB"
+    )
     ends = {"eos_token": "<|end|>", "pad_token": "<|end|>", "chat_template": TEMPLATE}
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **ends)
     wrapped.save_pretrained(ROOT / name)
@@ -164,7 +166,9 @@ def main() -> None:
     (ROOT / "smollm2").mkdir()
     made["smollm2"].save(str(ROOT / "smollm2" / "tokenizer.json"), pretty=False)
 
-    write_adapter("llama3_lora", "llama3", target_modules=["q_proj", "v_proj", "up_proj", "lm_head"])
+    write_adapter(
+        "llama3_lora", "llama3", target_modules=["q_proj", "v_proj", "up_proj", "lm_head"]
+    )
     pattern = r".*\.(attn\.c_attn|1\.mlp\.c_fc)"
     write_adapter(
         "gpt_lora", "../gpt/model", target_modules=pattern, fan_in_fan_out=True, use_rslora=True

@@ -37,7 +37,7 @@ endif()
 
 # Ranks as real processes.
 lockstep_gpu_program(gpu_rank rank.cpp)
-set(slow_cases *GpuBf16.GptLoss*:*GpuBf16.ExactMode*:*GpuBf16.Peak*:GpuFallback.Doctor*)
+set(slow_cases *GpuBf16.GptLoss*:*GpuBf16.Llama*:*GpuBf16.ExactMode*:*GpuBf16.Peak*:GpuFallback.Doctor*)
 lockstep_test(gpu_test machine.cpp bf16_test.cpp placement_test.cpp training_test.cpp)
 add_dependencies(gpu_test gpu_rank toy_ddp lockstep_command)
 if(TARGET lockstep_emulated)

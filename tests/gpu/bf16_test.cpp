@@ -1,4 +1,4 @@
-// `lockstep train gpt --precision bf16` on GPUs, and what becomes of it when a fast kernel is wrong
+// `lockstep train --precision bf16` on GPUs, and what becomes of it when a fast kernel is wrong
 // or cannot be had.
 #include <nlohmann/json.hpp>
 
@@ -85,6 +85,32 @@ TEST_P(GpuBf16, ExactModeHasTheSameBytesAtAnyRankCountWithOrWithoutAGraph) {
     EXPECT_TRUE(train(GetParam(), ranks, joined(flags, {"--cuda-graph"})).weights == alone.weights)
         << ranks;
   }
+}
+
+// The second step's loss shows the first one's gradients.
+TEST_P(GpuBf16, LlamaTrainsAsOnTheCpuAndInBf16) {
+  const Args model{"llama", "--init", fixture("llama/llama3"), "--lr", "0.003", "--steps", "2"};
+  const Args whole{"--data", fixture("gpt/text.txt"), "--context", "16"};
+  const Args adapters{"--data", fixture("llama/rows.jsonl"), "--lora", "8", "--recompute"};
+  for (const Args& way : {whole, adapters}) {
+    const Args flags = joined(model, way);
+    const double loss = train(GetParam(), 1, flags, {{"LOCKSTEP_DEVICE", "cpu"}}).loss;
+    EXPECT_NEAR(train(GetParam(), 1, flags).loss, loss, 1e-4);
+    const Trained halves = train(GetParam(), 2, joined(flags, {"--precision", "bf16"}));
+    EXPECT_FALSE(falls_back(halves)) << halves.outcome;
+    EXPECT_NEAR(halves.loss, loss, 0.01 * loss);
+  }
+}
+
+TEST_P(GpuBf16, ExactModeGivesALlamaTheSameBytesWithOrWithoutAGraph) {
+  const TempDir folder;
+  write_file(folder / "text.txt", read_file(fixture("gpt/text.txt")).substr(0, 90));
+  const Args flags{
+      "llama",       "--data", folder / "text.txt", "--width", "16",      "--heads", "2",
+      "--layers",    "1",      "--context",         "8",       "--steps", "3",       "--exact",
+      "--precision", "bf16"};
+  EXPECT_TRUE(train(GetParam(), 1, flags).weights ==
+              train(GetParam(), 2, joined(flags, {"--cuda-graph"})).weights);
 }
 
 TEST_P(GpuBf16, PeakTensorMemoryIsAtMostThreeQuartersOfF32s) {

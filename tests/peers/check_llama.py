@@ -23,8 +23,8 @@ from transformers import AutoTokenizer
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "tests" / "gpt"))
 
-import reference  # noqa: E402
-from check_transformers import Comparison  # noqa: E402
+import reference
+from check_transformers import Comparison
 
 RATE = 1e-3
 
@@ -52,7 +52,9 @@ def check_inference(check: Any, folder: Path, tokenizer: Any, model: Any) -> Non
     if chat.chat_template:
         question = [{"role": "user", "content": "What is a gradient?"}]
         prompt = chat.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
-    tokens = reference.greedy(model, chat.encode(prompt, add_special_tokens=not chat.chat_template), 30)
+    tokens = reference.greedy(
+        model, chat.encode(prompt, add_special_tokens=not chat.chat_template), 30
+    )
     greedy = tokenizer.decode(tokens, skip_special_tokens=False).removesuffix(chat.eos_token or "")
     flags = ("--prompt", prompt, "--tokens", 30, "--temperature", 0)
     ours = check.run("bin/lockstep", "predict", folder, *flags)
@@ -79,7 +81,9 @@ def check_lora(check: Any, folder: Path, tokenizer: Any, model: Any) -> None:
     check.near("the adapter in PEFT: logits", logits, reference.logits(model.eval(), prompt))
     model = reference.load_model(out)
     check.near("the merged folder in Transformers: logits", logits, reference.logits(model, prompt))
-    kept = [path for pattern in ("*token*", "generation*", "chat*") for path in folder.glob(pattern)]
+    kept = [
+        path for pattern in ("*token*", "generation*", "chat*") for path in folder.glob(pattern)
+    ]
     same = all(path.read_bytes() == (out / path.name).read_bytes() for path in kept)
     check.report(same, f"unchanged: {', '.join(sorted(path.name for path in kept))}")
 

@@ -190,7 +190,11 @@ void RunFolder::clear(const fs::path& init) const {
   TensorBoardWriter::remove_files(path_);
   if (fs::equivalent(init, path_, absent) || fs::equivalent(init, path_ / kWeightFiles[0], absent))
     return;
-  for (const char* name : kWeightFiles) fs::remove(path_ / name);
+  // A run writes these two only beside a tokenizer.json. Without one they are the user's.
+  const bool has_tokenizer = fs::exists(path_ / "tokenizer.json", absent);
+  for (const std::string_view name : kWeightFiles) {
+    if (has_tokenizer || (name != "vocab.json" && name != "merges.txt")) fs::remove(path_ / name);
+  }
 }
 
 std::optional<double> RunFolder::continue_after(int64_t step) {

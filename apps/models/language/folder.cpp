@@ -138,6 +138,13 @@ LanguageSettings read_language_settings(const fs::path& given) {
       if (!tokens.empty()) settings.end_tokens = tokens;
     });
   }
+  if (settings.config.family != LanguageFamily::gpt && settings.files.contains("vocab.json") &&
+      !settings.files.contains(kTokenizerFile)) {
+    refuse(
+        "{} has no tokenizer.json, and vocab.json does not tell how to split text. Load the "
+        "tokenizer in Transformers and call save_pretrained",
+        folder.string());
+  }
   settings.tokenizer = read_tokenizer(folder, vocabulary);
   if (settings.tokenizer && settings.files.contains(kTokenizerConfig)) {
     read_settings_object(folder / kTokenizerConfig,

@@ -226,6 +226,11 @@ Adapter add_adapter(LanguageModel& model, Adapter adapter) {
     refuse("LoRA's dropout must be at least 0 and below 1, but is {}", adapter.dropout);
   const FamilyRules& rules = rules_of(model.config.family);
   const NamedTensors weights = under_own_names(std::exchange(adapter.weights, {}), rules);
+  for (const auto& [name, value] : weights) {  // Before anything of that rank is allocated.
+    if (name.ends_with(kDownWeight) && (value.dim() != 2 || value.size(0) != adapter.rank))
+      refuse("the adapter's rank is {}, but it has a lora_A of {}", adapter.rank,
+             to_string(value.shape()));
+  }
   if (!weights.empty()) adapter.targets = stored_targets(adapter.targets, weights, rules);
   adapter.targets = spelled_out(adapter.targets, model);
   const std::set<Projection*> chosen = targeted_layers(adapter.targets, model);
