@@ -173,7 +173,8 @@ TEST(TextRows, K5CountsAnswersByPositionAndSplitsLongTexts) {
   EXPECT_EQ(all["y"].to_vector<int64_t>(),
             (std::vector<int64_t>{kNo, 'c', 0, kNo, 'e', 'f', 'g', 'h', 'i', 0, kNo, kNo, kNo, kNo,
                                   kNo, 'e'}));
-  EXPECT_EQ(rows.gather(std::vector<int64_t>{2}).value()["x"].shape(), (Shape{1, 2}));
+  const TextRows uncut(lines, "rows", Tokenizer(), 0, /*context=*/99);
+  EXPECT_EQ(uncut.gather(std::vector<int64_t>{2}).value()["x"].shape(), (Shape{1, 16}));
   EXPECT_TRUE(contains(rows.notice(), {"2 of 4 rows are cut", "1 of those", "--context 6"}));
 }
 

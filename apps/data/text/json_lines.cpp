@@ -176,7 +176,8 @@ nn::Sample TextRows::get(int64_t index, Generator& /*random*/) const {
 std::optional<NamedTensors> TextRows::gather(std::span<const int64_t> indices) const {
   int32_t longest = 1;
   for (const int64_t index : indices) longest = std::max(longest, rows_.at(index).length);
-  return padded(indices, longest);
+  // Few distinct lengths let the allocator reuse its blocks.
+  return padded(indices, std::min(context_, (longest + int64_t{15}) / 16 * 16));
 }
 
 uint64_t TextRows::fingerprint() const {

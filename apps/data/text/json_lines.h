@@ -36,7 +36,7 @@ class TextRows : public nn::Dataset {
   int64_t size() const override { return std::ssize(rows_); }
   // Padded to the context.
   nn::Sample get(int64_t index, Generator& random) const override;
-  // Padded to the longest of them.
+  // Padded to the longest of them, in whole 16s.
   std::optional<NamedTensors> gather(std::span<const int64_t> indices) const override;
   uint64_t fingerprint() const override;
 
