@@ -1,7 +1,7 @@
 """Compares `lockstep train resnet` and `predict` with timm, on timm's pretrained weights.
 
   logits    resnet18.a1_in1k and resnet50.a1_in1k, from picture files to logits
-  steps     five steps with one BatchNorm group: the weights and the running statistics
+  steps     training steps with one BatchNorm group: the weights and the running statistics
   finetune  ResNet-18 on 2,000 Fashion-MNIST pictures, saved as JPEG and PNG files of mixed sizes
 
 Needs timm, and fetches the two models through huggingface_hub. Exits with 1 if a check fails.
@@ -16,6 +16,7 @@ import math
 import subprocess
 import sys
 import tempfile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -95,34 +96,39 @@ def train(model: Any, optimizer: torch.optim.Optimizer, batches: Any, schedule: 
             schedule.step()
 
 
-def check_steps(args: argparse.Namespace, work: Path) -> bool:
-    data = write_fashion(args.fashion, "train", 80, work / "few")
+def compare_steps(
+    args: argparse.Namespace, data: Path, steps: int, rate: float, *init: str
+) -> bool:
+    start, end = (data.with_name(f"{name}{steps}") for name in ("start", "end"))
     common = ("train", "resnet", "--data", data, "--image-size", 64, "--batch", 16, "--no-shuffle")
     # A step at the rate 0 makes a folder with a new head, from which both sides start.
-    lockstep(args, *common, "--init", pretrained("resnet18.a1_in1k"), "--lr", 0, "--steps", 1,
-             "--out", work / "start")  # fmt: skip
-    lockstep(args, *common, "--init", work / "start", "--lr", RATE, "--out", work / "five")
-    model = timm.create_model(f"local-dir:{work / 'start'}", pretrained=True)
-    start = {name: value.clone() for name, value in model.state_dict().items()}
-    optimizer = torch.optim.SGD(model.parameters(), lr=RATE, momentum=0.9)
-    train(model, optimizer, DataLoader(ImageFolder(data, transform_of(model)), 16))
-    ours, passed = load_file(work / "five/model.safetensors"), True
-    for kind, endings in (
-        ("weights", ("weight", "bias")),
-        ("statistics", ("mean", "var", "tracked")),
-    ):
-        theirs = {
-            name: value for name, value in model.state_dict().items() if name.endswith(endings)
-        }
-        gap, moved = (
-            max(
-                ((other[name] - value).abs() / (1 + value.abs())).max().item()
-                for name, value in theirs.items()
-            )
-            for other in (ours, start)
+    lockstep(args, *common, *init, "--lr", 0, "--steps", 1, "--out", start)
+    lockstep(args, *common, "--init", start, "--lr", rate, "--steps", steps, "--out", end)
+    model = timm.create_model(f"local-dir:{start}", pretrained=True)
+    batches = islice(DataLoader(ImageFolder(data, transform_of(model)), 16), steps)
+    train(model, torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9), batches)
+
+    def distance(folder: Path, endings: tuple[str, ...]) -> float:
+        ours = load_file(folder / "model.safetensors")
+        return max(
+            ((ours[name] - value).abs() / (1 + value.abs())).max().item()
+            for name, value in model.state_dict().items()
+            if name.endswith(endings)
         )
-        passed &= report(f"five steps move the {kind} by {moved:.3g}; they differ by", gap, 1e-4)
+
+    passed = True
+    for kind, endings in (("weights", ("weight", "bias")), ("statistics", ("mean", "var"))):
+        what = f"from {'timm' if init else 'scratch'}, the {kind} move by {distance(start, endings):.3g}"
+        passed &= report(f"{what} up to step {steps}, and differ by", distance(end, endings), 1e-4)
     return passed
+
+
+def check_steps(args: argparse.Namespace, work: Path) -> bool:
+    """From timm's weights these steps are chaotic: after five, PyTorch's own f32 and f64 are 0.03
+    apart. So only the first is compared there."""
+    data = write_fashion(args.fashion, "train", 80, work / "few")
+    passed = compare_steps(args, data, 5, RATE)
+    return compare_steps(args, data, 1, RATE, "--init", pretrained("resnet18.a1_in1k")) and passed
 
 
 def accuracy(model: Any, folder: Path, transform: Any) -> float:
