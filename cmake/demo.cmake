@@ -6,7 +6,7 @@ get_target_property(sources lockstep_core SOURCES)
 set(needed "")
 foreach(source IN LISTS sources)
   file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
-  if(path MATCHES "^(tensor/formats/|autograd/(ops/|gradcheck|graphviz)|nn/|dist/trainer)"
+  if(path MATCHES "^(tensor/formats/|autograd/(ops/|gradcheck|graphviz)|nn/|dist/elastic|dist/trainer)"
      AND NOT path MATCHES "^autograd/ops/(attention|elementwise|images|indexing|losses|matmul|norms|reductions|views)"
      AND NOT path MATCHES "^nn/(data/loader|dropout|layers|module|optim)")
     continue()

@@ -6,6 +6,7 @@
 #include "lockstep/autograd/graphviz.h"
 #include "lockstep/autograd/ops.h"
 #include "lockstep/dist/ddp.h"
+#include "lockstep/dist/elastic.h"
 #include "lockstep/dist/gather_rows.h"
 #include "lockstep/dist/launch.h"
 #include "lockstep/dist/process_group.h"

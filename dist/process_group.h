@@ -8,8 +8,11 @@
 
 namespace lockstep::dist {
 
+class ProcessGroup;
+
 namespace detail {
 class Group;
+Group& group_of(const ProcessGroup& handle);
 struct Call;
 struct QueuedCall;
 }  // namespace detail
@@ -40,7 +43,8 @@ class Work {
 
 // A cheap handle to all the ranks of a job; the last copy says goodbye to them. Every rank calls
 // the same collectives in the same order, on contiguous tensors, which are written in place and
-// outside autograd. After a failure anywhere in the job, every call throws its cause.
+// outside autograd. After a failure anywhere in the job, every call throws its cause. In an
+// elastic job, every handle follows the changes of ranks.
 class ProcessGroup {
  public:
   int rank() const { return info().settings.rank; }
@@ -94,6 +98,7 @@ class ProcessGroup {
   void abort(const std::string& reason) const;
 
  private:
+  friend detail::Group& detail::group_of(const ProcessGroup& handle);
   friend ProcessGroup init_process_group(const Options& options);
   explicit ProcessGroup(std::shared_ptr<detail::Group> group) : group_(std::move(group)) {}
   Work start(detail::Call call) const;

@@ -59,6 +59,10 @@ struct Settings {
     std::string name, value, source;
   };
   std::vector<Entry> entries;
+
+  bool elastic = false;  // A Trainer carries on when ranks are lost, and lets others join.
+  int min_ranks = 1;     // With fewer, it saves and stops.
+  std::string join;      // The job that this process is to join, until it has caught up with it.
 };
 
 // Starts nothing. Throws an InputError that names each wrong value and its source.

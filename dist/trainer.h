@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/dist/elastic.h"
 #include "lockstep/dist/process_group.h"
 #include "lockstep/nn/data/loader.h"
 #include "lockstep/nn/module.h"
@@ -102,6 +103,9 @@ struct TrainerOptions {
   // Lets train() move rows from slow ranks to fast ones, starting from `shares`. Outside exact
   // mode, that changes the last bits from run to run.
   bool auto_shares = false;
+  // In an elastic job: on every rank, once the ranks have changed, with all changes so far. It may
+  // call collectives, and is called again if they fail.
+  std::function<void(std::span<const RankChange> changes)> on_regroup = {};
 };
 
 // Runs the training loop, so that the number of ranks changes only its speed:
@@ -130,6 +134,8 @@ class Trainer {
   bool train_on(std::span<const nn::Batch> share);
   // Steps taken, those before a resume included. A dropped step counts.
   int64_t steps() const;
+  // In an elastic job, its rank and size may change in any call that is collective.
+  const ProcessGroup& group() const;
 
   // Adds up `measure` over the first epoch of `loader`, in eval mode and with no graph. Each row
   // counts once, and all ranks get the sums. In exact mode their bits are the same at any world
@@ -154,6 +160,10 @@ class Trainer {
   void refresh();
   // Throws, naming the rank, unless all ranks have the same parameters and place in the data.
   void check_replicas();
+  // Runs `work` on every rank, and gives all the text that rank 0's returned. It may call
+  // collectives, and any function here but train. In an elastic job it is run again if a rank is
+  // lost meanwhile, and not at all on a rank that joins later.
+  std::string together(const std::function<std::string()>& work);
 
   // Asks all ranks to stop, at a step that they agree on. Any thread may call it.
   void request_stop();

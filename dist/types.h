@@ -5,9 +5,17 @@
 #include <vector>
 
 #include "lockstep/dist/settings.h"
+#include "lockstep/kernels/error.h"
 #include "lockstep/tensor/tensor.h"
 
 namespace lockstep::dist {
+
+// What collectives throw once a rank has died or fallen silent, or a link has failed. Unlike other
+// errors, an elastic job survives it.
+class RankLost : public Error {
+ public:
+  using Error::Error;
+};
 
 // The line of the program that called a collective, for error messages.
 struct CallSite {
@@ -45,6 +53,7 @@ struct GroupInfo {
   Progress progress = Progress::caller;
   std::string device_reason, backend_reason;
   std::string reduces_on;  // Such as "the CPU, through shared memory".
+  int64_t generation = 0;  // It rises whenever an elastic job's ranks change, as all of this may.
 };
 
 // Where the time went, by the host's clock. A step ends when the optimizer has run. Evaluating and

@@ -77,6 +77,8 @@ class Command {
 
   // Adds --device, --devices and --threads, which set their LOCKSTEP_* variables.
   void device_flags();
+  // Adds --elastic, --min-ranks and --join in the same way, for a program that has a Trainer.
+  void elastic_flags();
   // Adds all of the common flags. The action then runs once in each of --nproc ranks.
   void runs_on_ranks(int default_nproc = 1);
 

@@ -29,6 +29,19 @@ void Command::device_flags() {
       .at_least(1);
 }
 
+void Command::elastic_flags() {
+  custom("--elastic", "Carry on when ranks are lost, and let others join [LOCKSTEP_ELASTIC]",
+         [](const std::string&) { os::set_variable("LOCKSTEP_ELASTIC", "1"); })
+      .value_name("");
+  variable_flag(*this, "--min-ranks", "LOCKSTEP_MIN_RANKS",
+                "With fewer ranks, an elastic job saves and stops; default 1")
+      .value_name("N")
+      .at_least(1);
+  variable_flag(*this, "--join", "LOCKSTEP_JOIN",
+                "Enter the elastic job there, with its LOCKSTEP_TOKEN")
+      .value_name("tcp://HOST:PORT");
+}
+
 void Command::runs_on_ranks(int default_nproc) {
   default_nproc_ = default_nproc;
   Flag& nproc = flag("--nproc", nproc_, "Ranks to start on this machine");

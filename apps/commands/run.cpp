@@ -58,6 +58,7 @@ void add_run(cli::Command& parent) {
       .flag("--max-restarts,--max_restarts", job.max_restarts,
             "Times to start all ranks again after a failure")
       .at_least(0);
+  command.elastic_flags();
   command.flag("--grace-period", job.grace_seconds, "Time that stopped ranks get before SIGKILL")
       .value_name("SECONDS")
       .at_least(0);

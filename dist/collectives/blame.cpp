@@ -32,7 +32,7 @@ Failure cause_of(const LinkLost& lost, int rank, GroupState& state) {
       "between the two.",
       rank, lost.peer, current_call(status), lost.cause);
   // While rank 0 watches, a death would have been announced by now.
-  if (state.departure_of(0)) return {text, lost.peer};
+  if (state.departure_of(0)) return Failure::of_loss(Failure::kDeath, text, lost.peer);
   return {.text = fmt::format("{} failed: {}", name_link(rank, lost.peer), text),
           .culprit = lost.peer,
           .other_end = rank};

@@ -1,5 +1,7 @@
 #include "lockstep/dist/collectives/queue.h"
 
+#include <algorithm>
+
 #include "lockstep/dist/collectives/algorithms.h"
 #include "lockstep/dist/collectives/blocking_call.h"
 
@@ -93,6 +95,9 @@ void Queue::wait(QueuedCall& queued) {
   if (!queued.is_done()) {
     const BlockingCall blocking;
     const std::lock_guard turn(thread_);
+    const auto is_it = [&](const auto& call) { return call.get() == &queued; };
+    if (!queued.is_done() && std::none_of(calls_.begin(), calls_.end(), is_it))
+      throw RankLost("this collective was begun before the job's ranks changed");
     drive([&] { return queued.is_done(); });
   }
   if (queued.operation) queued.operation->join();

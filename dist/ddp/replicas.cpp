@@ -162,6 +162,13 @@ void on_rank_zero(const ProcessGroup& group, const std::function<void()>& work) 
   if (result.failed) throw Error("rank 0: " + result.error);
 }
 
+std::string text_of_rank_zero(std::string own, const ProcessGroup& group) {
+  if (group.world_size() == 1) return own;
+  own.resize(gather_values(group, uint64_t{own.size()}).front());
+  if (!own.empty()) group.broadcast(from_blob(own.data(), {std::ssize(own)}, DType::u8));
+  return own;
+}
+
 uint32_t checksum(const Tensor& tensor, uint32_t crc) {
   if (tensor.numel() == 0) return crc;
   const Tensor host = raw::contiguous(raw::to(tensor, Device::cpu));

@@ -30,6 +30,9 @@ void require_same_batches(int64_t batches, const ProcessGroup& group);
 // Runs `work` on rank 0, and throws its error on every rank.
 void on_rank_zero(const ProcessGroup& group, const std::function<void()>& work);
 
+// Of any length. No rank gets it before all have come.
+std::string text_of_rank_zero(std::string own, const ProcessGroup& group);
+
 // The CRC-32 of the elements, continued from `crc`.
 uint32_t checksum(const Tensor& tensor, uint32_t crc = 0);
 

@@ -68,7 +68,13 @@ void Replicated::refresh() {
   model.to(group.device());
   extras.to(group.device());
   broadcast_state(unless_frozen_alike(fresh, group), group);
-  for (const auto& entry : fresh) known_.push_back(entry.second);
+  adopt();
+}
+
+void Replicated::adopt() {
+  model.to(group.device());
+  extras.to(group.device());
+  for (const auto& entry : added()) known_.push_back(entry.second);
   revision_ = noticed_revision_ = model.revision();
 }
 

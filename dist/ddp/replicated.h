@@ -14,6 +14,8 @@ class Replicated {
              const NamedTensors& extra_buffers = {});
   // Collective. The same for what was added to the model since.
   void refresh();
+  // Takes what was added as shared, where the ranks are made alike in another way.
+  void adopt();
   bool has_grown() const { return model.revision() != revision_; }
   // Names, once, what was added and is not shared.
   void notice_growth();

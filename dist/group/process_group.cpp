@@ -118,6 +118,8 @@ ProcessGroup init_process_group(const Options& options) {
   return ProcessGroup(std::make_shared<detail::Group>(read_settings(options)));
 }
 
+detail::Group& detail::group_of(const ProcessGroup& handle) { return *handle.group_; }
+
 const GroupInfo& ProcessGroup::info() const { return group_->info(); }
 
 Work ProcessGroup::start(Call call) const {

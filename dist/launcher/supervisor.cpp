@@ -1,5 +1,6 @@
 #include "lockstep/dist/launcher/supervisor.h"
 
+#include <algorithm>
 #include <csignal>
 #include <limits>
 
@@ -51,7 +52,7 @@ class Attempt {
       if (clock_.now() >= kill_at_) kill_the_rest();
       if (!asked_to_stop_) exit_watch_.check(workers_, children_, console_, clock_.now());
     }
-    return history_;
+    return of_survivors(history_);
   }
 
  private:
@@ -87,13 +88,24 @@ class Attempt {
         ++history_.unprompted;
         terminate_at_ = std::min(terminate_at_, clock_.now() + wait_after(*ending));
       }
+      if (ending->report.is_elastic && is_crash(ending->signal)) {
+        console_.notice(fmt::format("rank {} (process {}) was killed by {}", ending->rank,
+                                    ending->pid, explain_signal(ending->signal)));
+      }
       history_.endings.push_back(std::move(*ending));
     }
+    const auto matters = [&](const Worker& worker) {
+      return worker.is_running() && !was_dropped(history_, worker.ending().pid);
+    };
+    if (history_.endings.size() < workers_.size() &&
+        std::none_of(workers_.begin(), workers_.end(), matters))
+      kill_at_ = 0;
   }
 
   double wait_after(const Ending& ending) const {
     if (ending.code == 0) return kNoDeadline;
     if (stopped_in_order(ending)) return job_.grace_seconds;  // Another may still be saving.
+    if (ending.report.is_elastic) return kNoDeadline;         // The others decide whether to go on.
     // The rank that it blames may still be unwinding; others may meet the same bad input.
     const bool bad_input = ending.code == kBadInputCode && !ending.report.error.empty();
     return ending.report.blames_peer || bad_input ? kSettleSeconds : 0;

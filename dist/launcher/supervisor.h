@@ -38,4 +38,11 @@ bool stopped_in_order(const Ending& ending);
 
 Verdict judge(const History& history);
 
+// ---- In survivors.cpp
+
+// Whether a rank that has ended said that its elastic job went on without that process.
+bool was_dropped(const History& history, int pid);
+// An elastic job is judged by its last generation: this leaves out the ranks that it outlived.
+History of_survivors(const History& history);
+
 }  // namespace lockstep::dist::detail

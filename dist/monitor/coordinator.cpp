@@ -32,6 +32,8 @@ class Coordinator final : public Role {
   }
 
   void answer(Incoming& incoming, double now) override {
+    if (incoming.greeting.as<Knock>())
+      return incoming.channel.send(Refusal{"that job was not started with --elastic"});
     const auto join = screen_join(incoming, credentials_);
     if (!join) return;
     // A rank that has left may be early for the next group. Without an answer it tries again.
@@ -44,10 +46,9 @@ class Coordinator final : public Role {
   void hear(int peer, const Packet& packet, double now) override {
     if (auto status = packet.as<Status>()) {
       detector_.hear(peer, std::move(*status), now);
-    } else if (const auto failure = packet.as<Failure>()) {
-      report({printable(failure->text, kLongestVerdict), failure->culprit, failure->is_mismatch,
-              failure->other_end},
-             now);
+    } else if (auto failure = packet.as<Failure>()) {
+      failure->text = printable(failure->text, kLongestVerdict);
+      report(*failure, now);
     } else if (auto goodbye = packet.as<Goodbye>()) {
       goodbye->rank = peer;
       detector_.note_departure(peer);

@@ -43,10 +43,12 @@ Failure death_of(int rank, const Peer& peer, const Status* last_status) {
     const auto cells = status_cells(*last_status);
     seen = fmt::format(" It was last seen at {} ({}), {}.", cells[0], cells[1], cells[2]);
   }
-  return {fmt::format("{} died: its connection closed without a goodbye.{} It crashed or was "
-                      "killed; its own output, or the kernel's log, says why.",
-                      introduce(rank, peer), seen),
-          rank};
+  return Failure::of_loss(
+      Failure::kDeath,
+      fmt::format("{} died: its connection closed without a goodbye.{} It crashed or was "
+                  "killed; its own output, or the kernel's log, says why.",
+                  introduce(rank, peer), seen),
+      rank);
 }
 
 bool WaitNotices::is_due(double waited) {
@@ -102,10 +104,12 @@ std::optional<Failure> FailureDetector::silence(double now) const {
   if (!timed_out) return std::nullopt;
   const std::string who =
       silent.size() == 1 ? introduce(silent[0], peers_[silent[0]]) : name_ranks(silent);
-  return Failure{fmt::format("{} gave no sign of life for {:g} s: frozen, or cut off from rank 0.\n"
-                             "{}\nUnder a debugger, use --timeout 0 or LOCKSTEP_TIMEOUT=0.",
-                             who, timeout_, table(now)),
-                 silent[0]};
+  return Failure::of_loss(
+      Failure::kSilence,
+      fmt::format("{} gave no sign of life for {:g} s: frozen, or cut off from rank 0.\n"
+                  "{}\nUnder a debugger, use --timeout 0 or LOCKSTEP_TIMEOUT=0.",
+                  who, timeout_, table(now)),
+      silent[0]);
 }
 
 // No rank can finish a collective on which some disagree, so their latest calls are enough.

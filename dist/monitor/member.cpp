@@ -24,13 +24,14 @@ class Member final : public Role {
     if (state_.departure_of(0)) return watch_awaited_rank(status, now);
     if (timeout_ > 0 && now - coordinator_heard_ > timeout_) {
       const auto own = status_cells(status);
-      declare(
-          {fmt::format("{} gave no sign of life for {:g} s: frozen, or cut off from rank {}. Its "
-                       "last word on the job was:\n{}\nRank {} is now at {} ({}), {}.\n"
-                       "Under a debugger, use --timeout 0 or LOCKSTEP_TIMEOUT=0.",
-                       introduce(0, peers_[0]), timeout_, rank_, overview_, rank_, own[0], own[1],
-                       own[2]),
-           0});
+      declare(Failure::of_loss(
+          Failure::kSilence,
+          fmt::format("{} gave no sign of life for {:g} s: frozen, or cut off from rank {}. Its "
+                      "last word on the job was:\n{}\nRank {} is now at {} ({}), {}.\n"
+                      "Under a debugger, use --timeout 0 or LOCKSTEP_TIMEOUT=0.",
+                      introduce(0, peers_[0]), timeout_, rank_, overview_, rank_, own[0], own[1],
+                      own[2]),
+          0));
     }
   }
 
@@ -48,10 +49,10 @@ class Member final : public Role {
       log_notice(printable(notice->text, kLongestVerdict));
     } else if (const auto goodbye = packet.as<Goodbye>()) {
       state_.note_departure(*goodbye);
-    } else if (const auto verdict = packet.as<Failure>()) {
+    } else if (auto verdict = packet.as<Failure>()) {
       failure_is_known_ = true;
-      state_.fail(
-          {printable(verdict->text, kLongestVerdict), verdict->culprit, 0, verdict->other_end});
+      verdict->text = printable(verdict->text, kLongestVerdict);
+      state_.fail(*verdict);
     }
   }
 
@@ -64,11 +65,11 @@ class Member final : public Role {
     if (peer >= 0 && now >= next_knock_) {
       next_knock_ = now + kKnockSeconds;
       if (mesh_.has_gone_unlinked(peer)) {
-        return declare(
-            {fmt::format(
-                 "{} has ended, but rank {} waits for it in {}. Its own output may say why.",
-                 introduce(peer, peers_[peer]), rank_, current_call(status)),
-             peer});
+        return declare(Failure::of_loss(
+            Failure::kDeath,
+            fmt::format("{} has ended, but rank {} waits for it in {}. Its own output may say why.",
+                        introduce(peer, peers_[peer]), rank_, current_call(status)),
+            peer));
       }
     }
     // A rank that left has closed its links, and ours should have shown that.

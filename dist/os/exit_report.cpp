@@ -20,6 +20,8 @@ constexpr char kErrorRecord = 'E';
 constexpr char kNoJobRecord = 'N';
 constexpr char kMeetingRecord = 'M';
 constexpr char kExitRecord = 'X';
+constexpr char kRecoveryRecord = 'R';
+constexpr char kDropRecord = 'D';
 
 bool send_record(char kind, std::string_view text) {
   const char* address = std::getenv(kChannelVariable);
@@ -50,6 +52,11 @@ void note_meeting(double timeout, double wait_limit) noexcept {
   });
 }
 
+void note_recovery(const std::vector<int>& dropped_pids) noexcept {
+  send_record(kRecoveryRecord, "");
+  for (const int pid : dropped_pids) send_record(kDropRecord, std::to_string(pid));
+}
+
 bool send_error(std::string_view message) noexcept { return send_record(kErrorRecord, message); }
 
 // With the inode, as a wrapper script may pass the variable on but reuse the descriptor's number.
@@ -67,6 +74,12 @@ ExitReport parse_exit_report(std::string_view received) {
       report.blames_peer = true;
       report.culprit = record.substr(1);
     }
+    if (record.starts_with(kRecoveryRecord)) {
+      report.is_elastic = true;
+      report.blames_peer = false;
+    }
+    if (record.starts_with(kDropRecord))
+      report.dropped_pids.push_back(static_cast<int>(parse_integer(record.substr(1)).value_or(0)));
     if (record.starts_with(kNoJobRecord)) report.has_no_job = true;
     if (record.starts_with(kExitRecord)) report.is_exiting = true;
     if (record.starts_with(kMeetingRecord)) {

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 // What a rank tells Lockstep's launcher about its own failure. The order of exits cannot show the
 // cause: a rank that throws closes its sockets while it unwinds, and its peers may be gone first.
@@ -16,6 +17,8 @@ void note_peer_failure(std::string_view culprit = "") noexcept;
 void note_no_job() noexcept;
 // In a rank: it has met the others, with these limits in seconds. It will also tell when it exits.
 void note_meeting(double timeout, double wait_limit) noexcept;
+// In a rank of an elastic job: all is well, again. The job goes on without these processes.
+void note_recovery(const std::vector<int>& dropped_pids) noexcept;
 // In a rank: hands over the message. False if no launcher of ours takes it.
 bool send_error(std::string_view message) noexcept;
 
@@ -27,6 +30,8 @@ struct ExitReport {
   std::string error, culprit;
   bool has_no_job = false, has_met = false, is_exiting = false;
   double timeout = 0, wait_limit = 0;
+  bool is_elastic = false;
+  std::vector<int> dropped_pids;
 };
 ExitReport parse_exit_report(std::string_view received);
 

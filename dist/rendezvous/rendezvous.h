@@ -15,6 +15,7 @@ struct Connections {
   // By rank, on rank 0. Any other rank has just the one to rank 0.
   std::vector<Channel> channels;
   Acceptor acceptor;
+  bool has_master_port = false;  // The acceptor's first is the one that the user named.
 };
 
 // MPI's store is made only if that is how the ranks meet.

@@ -29,6 +29,7 @@ class RendezvousServer : Rendezvous {
   Connections run() {
     connections.channels.resize(machines_.size());
     store ? open_and_publish() : open_at_address();
+    connections.has_master_port = !store;
     try {
       admit_ranks();
       exchange_rosters();

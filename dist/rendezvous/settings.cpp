@@ -178,6 +178,7 @@ Settings read_settings(const Options& options) {
   read_rendezvous(options, settings);
   read_limits(options, settings);
   settings.trace_dir = pick_setting(settings, "trace", "", "LOCKSTEP_TRACE", "").text;
+  detail::read_elasticity(settings);
   return settings;
 }
 

@@ -24,6 +24,9 @@ constexpr int kMostRanks = 4096;
 // Sets the launcher, the ranks and the sizes, with their entries.
 void read_identity(const Options& options, Settings& settings);
 
+// Sets `elastic`, `min_ranks` and `join`, once all else is known.
+void read_elasticity(Settings& settings);
+
 // How the ranks find rank 0.
 struct InitMethod {
   enum class Kind : uint8_t {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/dist/ddp/replicas.h"
+#include "lockstep/dist/elastic.h"
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/trainer/saved_optimizer.h"
 #include "lockstep/dist/wire/gather.h"
@@ -148,8 +149,7 @@ struct Outline {
   }
 };
 
-Outline load_on_this_rank(const Checkpoint& run) {
-  const Safetensors file = load_safetensors(run.path);
+Outline load_on_this_rank(const Checkpoint& run, const Safetensors& file) {
   require_intact(file);
   require_same_run(file.metadata, run.definition);
   run.base.require_same(file.metadata);
@@ -233,14 +233,25 @@ void Checkpoint::prepare() const {
 }
 
 void Checkpoint::write(const RunPosition& position) const {
-  on_rank_zero(shared.group, [&] {
+  replace_file(shared.group, path, [&](const std::filesystem::path& file) {
     const Safetensors contents = contents_of(*this, position);
-    save_safetensors(path, contents.tensors, contents.metadata);
+    save_safetensors(file, contents.tensors, contents.metadata);
   });
 }
 
+std::string Checkpoint::pack(const RunPosition& position) const {
+  const Safetensors contents = contents_of(*this, position);
+  return serialize_safetensors(contents.tensors, contents.metadata);
+}
+
+RunPosition Checkpoint::unpack(std::string_view bytes) const {
+  return load_on_this_rank(*this, parse_safetensors(Bytes::copy_of(bytes), "a peer's state"))
+      .position;
+}
+
 std::optional<RunPosition> Checkpoint::read() const {
-  const Outline outline = read_on_rank_zero(*this, [this] { return load_on_this_rank(*this); });
+  const Outline outline =
+      read_on_rank_zero(*this, [this] { return load_on_this_rank(*this, load_safetensors(path)); });
   if (!outline.exists) return std::nullopt;
   broadcast_state(unless_frozen_alike(shared.model.state_dict(), shared.group), shared.group);
   broadcast_state(shared.extras.state_dict(), shared.group);

@@ -35,6 +35,10 @@ struct Checkpoint {
   std::optional<RunPosition> read() const;
   // 0 if there is no file.
   int64_t read_step() const;
+
+  // The file's bytes, for one rank to hand to another. These two are not collective.
+  std::string pack(const RunPosition& position) const;
+  RunPosition unpack(std::string_view bytes) const;
 };
 
 }  // namespace lockstep::dist::detail

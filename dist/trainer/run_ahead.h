@@ -20,7 +20,7 @@ class RunAhead {
   void begin_round() { began_ = std::chrono::steady_clock::now(); }
   // Collective, once the device has done steps(): all ranks must see a vote after the same step.
   void end_round() {
-    if (group_.device() == Device::cpu) return;
+    if (group_.device() == Device::cpu || group_.info().settings.elastic) return;
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began_;
     const double growth = std::min(kMostSeconds / took.count(), 2.0);
     const auto fitting = static_cast<int64_t>(growth * static_cast<double>(steps_));

@@ -44,6 +44,7 @@ void TrainingStep::prepare(int64_t number, bool vote_to_stop) {
 void TrainingStep::run(std::span<const nn::Batch> share) {
   sum_->total().drop_stray_statistics();
   sum_->sum(share, forward_);
+  if (before_update) before_update(sum_->total().summary());
   work_out_scale();
   sum_->total().apply_statistics(scale_);
   if (optimizer_.is_capturable()) return optimizer_.step(scale_);  // Ours draw no noise.

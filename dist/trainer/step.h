@@ -31,6 +31,9 @@ class TrainingStep {
   // Waits for the device, and gives the outcomes noted since the last call, oldest first.
   void collect(const std::function<void(const Outcome&)>& receive);
 
+  // If set, run calls it between the reduction and all that changes the model.
+  std::function<void(const Tensor& summary)> before_update;
+
  private:
   // What run works out besides the summary.
   enum Result { kScale, kSquaredNorm, kResults };

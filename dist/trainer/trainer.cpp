@@ -1,22 +1,16 @@
 #include "lockstep/dist/trainer.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 
 #include "lockstep/dist/ddp/replicas.h"
-#include "lockstep/dist/os/signals.h"
 #include "lockstep/dist/os/text.h"
-#include "lockstep/dist/trainer/checkpoint.h"
 #include "lockstep/dist/trainer/evaluate.h"
 #include "lockstep/dist/trainer/fast_kernels.h"
 #include "lockstep/dist/trainer/loss_watch.h"
-#include "lockstep/dist/trainer/shares.h"
-#include "lockstep/dist/trainer/step.h"
-#include "lockstep/dist/trainer/step_graph.h"
+#include "lockstep/dist/trainer/state.h"
 #include "lockstep/kernels/detail/activity.h"
 #include "lockstep/kernels/log.h"
-#include "lockstep/kernels/portable.h"
 #include "lockstep/nn/detail/draws.h"
 
 namespace lockstep::dist {
@@ -89,79 +83,76 @@ void require_shared(const nn::Optimizer& optimizer, const NamedTensors& shared) 
   }
 }
 
+// An evaluation's result, in a form that can be kept in a journal.
+struct Measured {
+  static Measured of(const detail::Evaluation& evaluation) {
+    Measured measured{evaluation.was_stopped};
+    for (const auto& [name, sum] : evaluation.totals) {
+      measured.names.push_back(name);
+      measured.sums.push_back(sum);
+    }
+    return measured;
+  }
+  std::optional<Totals> totals() const {
+    Totals totals;
+    for (size_t i = 0; i < names.size(); ++i) totals[names[i]] = sums[i];
+    return was_stopped ? std::nullopt : std::optional(totals);
+  }
+
+  uint8_t was_stopped = 0;
+  std::vector<std::string> names;
+  std::vector<double> sums;
+  auto fields() { return std::tie(was_stopped, names, sums); }
+};
+
 bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
 }  // namespace
 
-struct Trainer::State {
-  nn::Module& model;
-  nn::Optimizer& optimizer;
-  nn::DataLoader& loader;
-  const ProcessGroup group;
-  const TrainerOptions options;
-  const Metadata definition;
-  detail::Replicated shared{model, options.extra_parameters, group, options.extra_buffers};
-  std::filesystem::path checkpoint_path = options.checkpoint;
-  detail::Checkpoint checkpoint{checkpoint_path, shared, optimizer, definition};
-  std::optional<detail::StopSignals> signals = {};
-  std::optional<portable::KernelScope> portable_kernels = {};
-  std::optional<detail::Shares> shares = {};
-  std::optional<detail::TrainingStep> step = {};
-  std::optional<detail::StepGraph> graph = {};
+using detail::TrainerState;
+using detail::Turn;
+struct Trainer::State : TrainerState {};
 
-  detail::RunPosition position = {};
-  int64_t saved_step = -1;
-  size_t known_groups = 0;
-  bool has_begun = false, buffers_differ = false;
-  std::atomic<bool> stop_requested = false;
-  bool stop_agreed = false;
-  int stop_signal = 0;
+void TrainerState::attach() {
+  checkpoint.gpu_kernels = detail::agree_on_fast_kernels(shared.parameters(), group, options);
+  step.emplace(shared, optimizer, group, std::ref(loss), options, shares->shard());
+  if (options.cuda_graph) graph.emplace(*step, shared, optimizer, group);
+}
 
-  int own_signal() const { return signals ? detail::StopSignals::received() : 0; }
-  bool wants_to_stop() const { return stop_requested || own_signal() != 0; }
-  void refresh();
-  // Catches up with layers and groups that the program has added.
-  void follow_program();
-  // Finds before the first step what would otherwise show only after hours.
-  void begin();
-  // `batches` is how many have been used up, with this one.
-  void take_step(std::span<const nn::Batch> share, int64_t batches);
-  void check_replicas();
-  void collect();
-  void receive(const detail::Outcome& outcome);
-  void save();
-  void save_if_unsaved();
-  detail::Evaluation evaluate(nn::DataLoader& held_out, const Measure& measure, bool may_end_early);
-  // If the ranks have agreed to stop: saves, and returns true.
-  bool stop_if_agreed();
-};
-
-void Trainer::State::refresh() {
+void TrainerState::refresh() {
   shared.refresh();
   step->follow(shared);
   if (graph) graph.emplace(*step, shared, optimizer, group);
 }
 
-void Trainer::State::follow_program() {
+void TrainerState::follow_program() {
   if (shared.has_grown()) refresh();
   if (known_groups != optimizer.group_count()) require_shared(optimizer, shared.parameters());
   known_groups = optimizer.group_count();
 }
 
-void Trainer::State::begin() {
+void TrainerState::begin() {
   if (has_begun) return;
   detail::require_same_batches(position.batches, group);
   if (!options.checkpoint.empty()) checkpoint.prepare();
   has_begun = true;
 }
 
-void Trainer::State::take_step(std::span<const nn::Batch> share, int64_t batches) {
+void TrainerState::take_step(std::span<const nn::Batch> share, int64_t batches) {
+  run_step(share, /*vote=*/false);
+  position.batches = batches;
+  activity::step.store(++position.step, std::memory_order_relaxed);
+  if (step->note()) collect();
+  save_or_check_if_due();
+}
+
+void TrainerState::run_step(std::span<const nn::Batch> share, bool vote) {
   if (options.before_step) {
     const nn::detail::StepScope random(nn::detail::Place::before_step, options.seed, position.step);
     options.before_step(share);
   }
   follow_program();
-  step->prepare(position.step, wants_to_stop());
+  step->prepare(position.step, vote || wants_to_stop());
   if (group.device() == Device::cpu) {
     step->run(share);
   } else if (graph) {
@@ -171,18 +162,17 @@ void Trainer::State::take_step(std::span<const nn::Batch> share, int64_t batches
     for (const nn::Batch& batch : share) moved.push_back(batch.to(group.device()));
     step->run(moved);
   }
-  position.batches = batches;
-  activity::step.store(++position.step, std::memory_order_relaxed);
-  if (step->note()) collect();
+}
 
+void TrainerState::save_or_check_if_due() {
   if (is_due(position.step, options.checkpoint_every)) {
-    save();
+    in_turn(Turn::save, [this] { save(); });
   } else if (is_due(position.step, options.check_every)) {
-    check_replicas();
+    in_turn(Turn::check, [this] { check_replicas(); });
   }
 }
 
-void Trainer::State::check_replicas() {
+void TrainerState::check_replicas() {
   follow_program();
   detail::check_replicas(shared.parameters(), group);
   detail::require_same_batches(position.batches, group);
@@ -197,11 +187,11 @@ void Trainer::State::check_replicas() {
       *buffer));
 }
 
-void Trainer::State::collect() {
+void TrainerState::collect() {
   step->collect([this](const detail::Outcome& outcome) { receive(outcome); });
 }
 
-void Trainer::State::receive(const detail::Outcome& outcome) {
+void TrainerState::receive(const detail::Outcome& outcome) {
   stop_agreed = stop_agreed || outcome.stop_voted;
   if (outcome.report.updated) position.non_finite_streak = 0;
   if (!outcome.is_finite) ++position.non_finite_streak;
@@ -221,7 +211,7 @@ void Trainer::State::receive(const detail::Outcome& outcome) {
   }
 }
 
-void Trainer::State::save() {
+void TrainerState::save() {
   begin();
   collect();
   const activity::PhaseScope phase(activity::Phase::saving);
@@ -231,27 +221,42 @@ void Trainer::State::save() {
   saved_step = position.step;
 }
 
-void Trainer::State::save_if_unsaved() {
+void TrainerState::save_if_unsaved() {
   if (!options.checkpoint.empty() && saved_step != position.step) save();
 }
 
-detail::Evaluation Trainer::State::evaluate(nn::DataLoader& held_out, const Measure& measure,
-                                            bool may_end_early) {
+std::optional<Totals> TrainerState::evaluate(nn::DataLoader& held_out, const Measure& measure,
+                                             bool may_end_early) {
   LOCKSTEP_REQUIRE(&held_out != &loader,
                    "Trainer: evaluate would move the training loader. Give it one of its own.");
-  follow_program();
   std::function<bool()> vote;
   if (may_end_early) vote = [this] { return wants_to_stop(); };
-  return detail::evaluate(model, held_out, shares->shard(), group, measure, options, vote);
+  const Measured measured = in_turn(Turn::evaluate, [&] {
+    follow_program();
+    const detail::Evaluation evaluation =
+        detail::evaluate(model, held_out, shares->shard(), group, measure, options, vote);
+    if (!evaluation.error) return Measured::of(evaluation);
+    save_if_unsaved();
+    if (group.rank() == 0 && !options.checkpoint.empty())
+      log_notice(fmt::format("the evaluation failed, but step {} is saved", position.step));
+    std::rethrow_exception(evaluation.error);
+  });
+  return measured.totals();
 }
 
-bool Trainer::State::stop_if_agreed() {
+bool TrainerState::stop_if_agreed() {
   if (!stop_agreed) return false;
-  collect();
-  const Tensor signal = tensor<int64_t>({own_signal()});
-  group.all_reduce(signal, ReduceOp::max);
-  stop_signal = signal.item<int>();
-  save_if_unsaved();
+  if (elastic) {
+    const std::optional<int> signal = elastic->meet();
+    if (!signal) return stop_agreed = false;
+    stop_signal = *signal;
+  } else {
+    collect();
+    const Tensor signal = tensor<int64_t>({own_signal()});
+    group.all_reduce(signal, ReduceOp::max);
+    stop_signal = signal.item<int>();
+  }
+  in_turn(Turn::save, [this] { save_if_unsaved(); });
   stop_agreed = stop_requested = false;
   if (signals) detail::StopSignals::clear();
   return true;
@@ -265,6 +270,7 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   Metadata definition = define_run(optimizer, loader, options);
 
   // These may change when a run is resumed, but they decide which collectives a rank calls.
+  const Settings& settings = group.info().settings;
   Metadata agreed = definition;
   agreed.insert(options.agreed.begin(), options.agreed.end());
   agreed["checkpoint"] =
@@ -274,23 +280,21 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   agreed["couples_rows"] = options.couples_rows ? "on" : "off";
   agreed["activations"] = to_string(options.activations);
   agreed["shares"] = detail::describe_shares(options);
+  agreed["elastic"] = settings.elastic ? fmt::format("down to {}", settings.min_ranks) : "off";
   detail::require_agreement(agreed, group);
-  detail::require_valid_shares(options, group.world_size());
+  if (settings.join.empty()) detail::require_valid_shares(options, group.world_size());
 
   state_.reset(
-      new State{model, optimizer, loader, group, std::move(options), std::move(definition)});
+      new State{{model, optimizer, loader, group, std::move(options), std::move(definition)}});
   State& state = *state_;
   state.follow_program();
   if (!state.options.save_frozen) state.checkpoint.base = detail::BaseWeights(model);
-  state.checkpoint.gpu_kernels =
-      detail::agree_on_fast_kernels(state.shared.parameters(), group, state.options);
   if (state.options.exact) state.portable_kernels.emplace();
   state.shares.emplace(state.options, loader, group, granule);
   state.position.batches = loader.position();
-  loss = state.shares->timed(detail::watched(std::move(loss), state.shared, state.options));
-  state.step.emplace(state.shared, optimizer, group, std::move(loss), state.options,
-                     state.shares->shard());
-  if (state.options.cuda_graph) state.graph.emplace(*state.step, state.shared, optimizer, group);
+  state.loss = state.shares->timed(detail::watched(std::move(loss), state.shared, state.options));
+  state.attach();
+  if (settings.elastic) state.elastic.emplace(state, agreed);
   if (state.options.stop_on_signals) state.signals.emplace();
 }
 
@@ -298,6 +302,7 @@ Trainer::~Trainer() = default;
 
 bool Trainer::train(int64_t total_steps) {
   State& state = *state_;
+  if (state.elastic) return state.elastic->train(total_steps);
   state.position.batches = state.loader.position();
   state.begin();
   while (state.position.step < total_steps && !state.stop_agreed) {
@@ -313,6 +318,9 @@ bool Trainer::train(int64_t total_steps) {
 bool Trainer::train_on(std::span<const nn::Batch> share) {
   LOCKSTEP_REQUIRE(!share.empty(),
                    "Trainer: train_on takes what next_micro_batches() gave, which is never empty");
+  LOCKSTEP_REQUIRE(!state_->elastic,
+                   "Trainer: an elastic job cannot use train_on, whose rows were dealt out for "
+                   "ranks that may have gone. Use train, with before_step");
   state_->begin();
   state_->take_step(share, state_->position.batches + 1);
   state_->collect();
@@ -321,22 +329,18 @@ bool Trainer::train_on(std::span<const nn::Batch> share) {
 
 int64_t Trainer::steps() const { return state_->position.step; }
 
+const ProcessGroup& Trainer::group() const { return state_->group; }
+
 Totals Trainer::evaluate(nn::DataLoader& loader, const Measure& measure) {
-  return state_->evaluate(loader, measure, /*may_end_early=*/false).totals;
+  return *state_->evaluate(loader, measure, /*may_end_early=*/false);
 }
 
+// A vote may also be that of a rank which leaves an elastic job. The others then start again.
 std::optional<Totals> Trainer::evaluate_or_save(nn::DataLoader& loader, const Measure& measure) {
-  State& state = *state_;
-  detail::Evaluation evaluation = state.evaluate(loader, measure, /*may_end_early=*/true);
-  if (evaluation.error) {
-    state.save_if_unsaved();
-    if (state.group.rank() == 0 && !state.options.checkpoint.empty())
-      log_notice(fmt::format("the evaluation failed, but step {} is saved", state.position.step));
-    std::rethrow_exception(evaluation.error);
-  }
-  if (!evaluation.was_stopped) return std::move(evaluation.totals);
-  state.stop_agreed = true;
-  state.stop_if_agreed();
+  do {
+    if (auto totals = state_->evaluate(loader, measure, /*may_end_early=*/true)) return totals;
+    state_->stop_agreed = true;
+  } while (!state_->stop_if_agreed());
   return std::nullopt;
 }
 
@@ -344,25 +348,33 @@ bool Trainer::resume() {
   State& state = *state_;
   LOCKSTEP_REQUIRE(!state.options.checkpoint.empty(),
                    "Trainer: resume needs the checkpoint's path in the options");
-  state.follow_program();
-  const std::optional<detail::RunPosition> found = state.checkpoint.read();
-  if (!found) return false;
-  state.position = *found;
-  state.loader.seek(found->batches);
-  activity::step.store(found->step, std::memory_order_relaxed);
-  return true;
+  const auto read = [&]() -> uint8_t {
+    state.follow_program();
+    const bool was_interrupted = state.elastic && std::exchange(state.elastic->is_resuming, true);
+    const std::optional<detail::RunPosition> found = state.checkpoint.read();
+    if (state.elastic) state.elastic->is_resuming = found.has_value();
+    LOCKSTEP_REQUIRE(found || !was_interrupted,
+                     "a rank was lost during the resume, and the new rank 0 has no {}",
+                     state.checkpoint_path.string());
+    if (!found) return false;
+    state.position = *found;
+    state.loader.seek(found->batches);
+    activity::step.store(found->step, std::memory_order_relaxed);
+    return true;
+  };
+  return state.in_turn(Turn::resume, read) != 0;
 }
 
 int64_t Trainer::saved_steps() {
   LOCKSTEP_REQUIRE(!state_->options.checkpoint.empty(),
                    "Trainer: saved_steps needs the checkpoint's path in the options");
-  return state_->checkpoint.read_step();
+  return state_->in_turn(Turn::peek, [this] { return state_->checkpoint.read_step(); });
 }
 
 void Trainer::save() {
   LOCKSTEP_REQUIRE(!state_->options.checkpoint.empty(),
                    "Trainer: save needs the checkpoint's path in the options");
-  state_->save();
+  state_->in_turn(Turn::save, [this] { state_->save(); });
 }
 
 void Trainer::move_checkpoint(std::filesystem::path path) {
@@ -371,9 +383,18 @@ void Trainer::move_checkpoint(std::filesystem::path path) {
   state_->checkpoint_path = std::move(path);
 }
 
-void Trainer::refresh() { state_->refresh(); }
+void Trainer::refresh() {
+  state_->in_turn(Turn::refresh, [this] { state_->refresh(); });
+}
 
-void Trainer::check_replicas() { state_->check_replicas(); }
+void Trainer::check_replicas() {
+  state_->in_turn(Turn::check, [this] { state_->check_replicas(); });
+}
+
+std::string Trainer::together(const std::function<std::string()>& work) {
+  return state_->in_turn(Turn::together,
+                         [&] { return detail::text_of_rank_zero(work(), group()); });
+}
 
 void Trainer::request_stop() { state_->stop_requested = true; }
 

@@ -117,7 +117,11 @@ void GroupState::await_news_of(int rank, double seconds) {
                  [&] { return verdict_is_settled() || departures_.contains(rank); });
 }
 
-void GroupState::throw_failure() { throw Error(failure().text); }
+void GroupState::throw_failure() {
+  const Failure cause = failure();
+  if (cause.is_loss()) throw RankLost(cause.text);
+  throw Error(cause.text);
+}
 
 void GroupState::fail(const Failure& failure) {
   const std::lock_guard lock(mutex_);

@@ -17,6 +17,8 @@ struct Incoming {
 class Acceptor {
  public:
   void add(Handle listener) { listeners_.push_back(std::move(listener)); }
+  // The listener that was added first.
+  Handle release_first() { return std::move(listeners_.front()); }
   void watch_with(Poller& poller) const;
   // After the poller's wait.
   std::vector<Incoming> admit(const Poller& poller);

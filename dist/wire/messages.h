@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 // All that ranks say to each other, apart from tensors and traces (trace/delivery.h). Rank 0 is the
@@ -11,7 +12,7 @@ namespace lockstep::dist::detail {
 
 // Raise it with any change to this file, to a frame, to a gathered value or to the steps of an
 // algorithm.
-constexpr uint16_t kProtocolVersion = 3;
+constexpr uint16_t kProtocolVersion = 4;
 
 // ---- Handshakes
 
@@ -42,7 +43,14 @@ struct Dial {
   auto fields() { return std::tie(rank, session, memory, stamp); }
 };
 
-// The answer to either.
+// A process's first words to an elastic job that it would join. elastic/messages.h has the rest.
+struct Knock {
+  static constexpr uint16_t kType = 64;
+  std::string token;
+  auto fields() { return std::tie(token); }
+};
+
+// The answer to a Join or a Dial.
 struct Accept {
   static constexpr uint16_t kType = 3;
   std::string memory_problem;  // Why an offer of shared memory was declined.
@@ -138,7 +146,15 @@ struct Failure {
   int32_t culprit = -1;
   uint8_t is_mismatch = 0;  // The coordinator should first hear what the other ranks called.
   int32_t other_end = -1;   // The fault lies with the link between this rank and the culprit.
-  auto fields() { return std::tie(text, culprit, is_mismatch, other_end); }
+  enum : uint8_t { kNoLoss, kDeath, kSilence };
+  uint8_t loss = kNoLoss;
+  auto fields() { return std::tie(text, culprit, is_mismatch, other_end, loss); }
+
+  // No program is at fault: a rank or a link is gone.
+  bool is_loss() const { return loss != kNoLoss || other_end >= 0; }
+  static Failure of_loss(uint8_t how, std::string text, int rank) {
+    return {.text = std::move(text), .culprit = rank, .loss = how};
+  }
 };
 
 // Sent on a clean exit, and relayed to all.

@@ -133,7 +133,7 @@ void expect_order(const std::string& layer, const std::vector<std::string>& fold
 TEST(Folders, OfDistIncludeOnlyEarlierOnes) {
   expect_order("dist",
                {"first", "os", "wire", "rendezvous", "transport", "collectives", "backends",
-                "monitor", "trace", "launcher", "group", "ddp", "trainer", "last"},
+                "monitor", "trace", "launcher", "group", "ddp", "elastic", "trainer", "last"},
                {{"settings.h", "first"},
                 {"types.h", "first"},
                 {"launch.h", "launcher"},
@@ -141,6 +141,7 @@ TEST(Folders, OfDistIncludeOnlyEarlierOnes) {
                 {"profiler.h", "group"},
                 {"ddp.h", "ddp"},
                 {"gather_rows.h", "ddp"},
+                {"elastic.h", "elastic"},
                 {"trainer.h", "trainer"},
                 {"lockstep.h", "last"}});
 }

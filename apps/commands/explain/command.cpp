@@ -23,6 +23,8 @@ explain::Run read_run(const ExplainFlags& flags) {
   const fs::path metrics = flags.folder / "metrics.jsonl";
   if (fs::exists(metrics, unreadable)) run.metrics = explain::read_metrics(metrics);
   if (run.metrics && run.metrics->steps == 0) run.metrics.reset();
+  const fs::path ranks = flags.folder / "ranks.jsonl";
+  if (fs::exists(ranks, unreadable)) run.changes = explain::read_rank_changes(ranks);
 
   fs::path trace = flags.trace.empty() ? flags.folder : flags.trace;
   if (fs::is_directory(trace, unreadable)) trace /= "trace.json";

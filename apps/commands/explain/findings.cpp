@@ -85,10 +85,25 @@ void note_missing_ranks(const Trace& trace, Findings& findings) {
       fmt::join(missing, ", rank "), missing.size() > 1 ? "them" : "it"));
 }
 
+void sum_up_changes(const std::vector<dist::RankChange>& changes, Findings& findings) {
+  if (changes.empty()) return;
+  int64_t left = 0;
+  double seconds = 0, last_time = -1;
+  for (const dist::RankChange& change : changes) {
+    left += change.event == "left";
+    if (change.time != last_time) seconds += change.seconds;  // Those of one regrouping share it.
+    last_time = change.time;
+  }
+  findings.push_back(fmt::format(
+      "{} rank{} left and {} joined on the way, which held training up for {:.2f} s in all.", left,
+      left == 1 ? "" : "s", std::ssize(changes) - left, seconds));
+}
+
 }  // namespace
 
 std::vector<std::string> findings_of(const Run& run) {
   Findings findings;
+  sum_up_changes(run.changes, findings);
   if (run.trace) {
     note_missing_ranks(*run.trace, findings);
     findings.insert(findings.end(), run.trace->findings.begin(), run.trace->findings.end());

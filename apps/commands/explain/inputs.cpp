@@ -176,6 +176,32 @@ Metrics read_metrics(const std::filesystem::path& path) {
   return metrics;
 }
 
+std::vector<dist::RankChange> read_rank_changes(const std::filesystem::path& path) {
+  const Bytes file = map_file(path);
+  std::vector<dist::RankChange> changes;
+  std::string_view rest = file.view();
+  for (int64_t number = 1; !rest.empty(); ++number) {
+    const std::string_view text = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(rest.size(), text.size() + 1));
+    try {
+      if (text.size() > kLongestMetricsLine) refuse<Malformed>("it is longer than 64 KiB");
+      if (text.find_first_not_of(" \t\r") == text.npos) continue;
+      const json line = json::parse(text);
+      const std::string event = text_at(line, "event");
+      if (event != "left" && event != "joined") continue;
+      const auto count = [&](const char* key) { return number_at<int>(line, key, 0, INT32_MAX); };
+      changes.push_back({event, count("rank"), text_at(line, "host"), count("pid"),
+                         text_at(line, "reason"), number_at(line, "step"), count("ranks"),
+                         number_at<double>(line, "time", 0, 1e11),
+                         number_at<double>(line, "seconds"), number_at(line, "generation")});
+    } catch (const std::exception& error) {
+      refuse("{}, line {}: {}. Remove the file to see the rest of the run", path.string(), number,
+             plain_reason(error));
+    }
+  }
+  return changes;
+}
+
 Trace read_trace(const std::filesystem::path& path) {
   const Bytes file = map_file(path);
   if (file.size() > kLargestTraceBytes) {

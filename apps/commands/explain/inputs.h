@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
-// What a run left behind, checked. Both readers throw an InputError that names the file.
+#include "lockstep/dist/elastic.h"
+
+// What a run left behind, checked. The readers throw an InputError that names the file.
 namespace lockstep::apps::explain {
 
 struct Metrics {
@@ -19,6 +21,9 @@ struct Metrics {
 };
 
 Metrics read_metrics(const std::filesystem::path& path);
+
+// The ranks that left an elastic run or joined it, from its ranks.jsonl.
+std::vector<dist::RankChange> read_rank_changes(const std::filesystem::path& path);
 
 struct Slice {
   std::string name, category, method;
@@ -56,6 +61,7 @@ struct Run {
   std::string name;
   std::optional<Metrics> metrics;
   std::optional<Trace> trace;
+  std::vector<dist::RankChange> changes;
 };
 
 }  // namespace lockstep::apps::explain

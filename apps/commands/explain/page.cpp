@@ -24,6 +24,22 @@ nlohmann::json metrics_data(const Metrics& metrics) {
           {"test_loss", thin_out(metrics.test_loss, kMostCurvePoints)}};
 }
 
+nlohmann::json changes_data(const std::vector<dist::RankChange>& changes) {
+  nlohmann::json rows = nlohmann::json::array();
+  for (const dist::RankChange& change : changes) {
+    rows.push_back({{"event", change.event},
+                    {"rank", change.rank},
+                    {"host", change.host},
+                    {"pid", change.pid},
+                    {"reason", change.reason},
+                    {"step", change.step},
+                    {"ranks", change.ranks},
+                    {"time", change.time},
+                    {"seconds", change.seconds}});
+  }
+  return rows;
+}
+
 nlohmann::json trace_data(const Trace& trace) {
   nlohmann::json excerpts = nlohmann::json::array();
   for (const Excerpt& excerpt : choose_excerpts(trace)) {
@@ -47,6 +63,7 @@ nlohmann::json trace_data(const Trace& trace) {
 std::string render_page(const Run& run) {
   const nlohmann::json data = {{"name", run.name},
                                {"findings", findings_of(run)},
+                               {"changes", changes_data(run.changes)},
                                {"metrics", run.metrics ? metrics_data(*run.metrics) : nullptr},
                                {"trace", run.trace ? trace_data(*run.trace) : nullptr}};
   std::string page(kPageBeforeData);

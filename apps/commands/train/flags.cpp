@@ -7,6 +7,7 @@
 #include "apps/commands/train/run_folder.h"
 #include "apps/commands/train/stored_flags.h"
 #include "lockstep/dist/launch.h"
+#include "lockstep/dist/settings.h"
 
 namespace lockstep::apps {
 namespace {
@@ -72,6 +73,7 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
   command.flag("--overwrite", flags.overwrite, "Replace the run that DIR holds");
   command.flag("--json", flags.json, "Print the result as one JSON object");
   command.runs_on_ranks();
+  command.elastic_flags();
 
   command.recall(recall_flags);
 
@@ -93,7 +95,8 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
     }
     require_no_foreign_flags(flags.out);
     // Under a launcher it is for rank 0 to look: the others may not even see the folder.
-    if (!flags.resume && !flags.overwrite && !dist::under_launcher())
+    if (!flags.resume && !flags.overwrite && !dist::under_launcher() &&
+        dist::read_settings().join.empty())
       RunFolder::require_unused(flags.out);
   });
 }

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <thread>
@@ -18,7 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr const char* kMetricsFile = RunFolder::kMetrics;
 constexpr std::string_view kLineStart = "{\"step\": ", kScoreStart = ", \"test_", kLineEnd = "}\n";
 constexpr const char* kWeightFiles[] = {"model.safetensors",
                                         "schema.json",
@@ -95,6 +96,27 @@ std::string json_fields(const Score& score) {
   return fields;
 }
 
+void append_step_fields(std::string& text, const dist::StepReport& report) {
+  fmt::format_to(std::back_inserter(text), FMT_COMPILE("{{\"step\": {}, \"loss\": {}, \"lr\": {}"),
+                 report.step, json_number(report.loss), json_number(report.lr));
+  if (report.grad_norm != 0) text += ", \"grad_norm\": " + json_number(report.grad_norm);
+  if (!report.updated) text += ", \"dropped\": true";
+}
+
+std::optional<double> metric_in(std::string_view line, std::string_view name) {
+  const std::string key = fmt::format("\"{}\": ", name);
+  const size_t at = line.find(key);
+  if (at == line.npos) return std::nullopt;
+  const std::string value(line.substr(at + key.size(), 32));
+  return value.starts_with("null") ? NAN : std::strtod(value.c_str(), nullptr);
+}
+
+bool RunFolder::has_origin(const fs::path& path, std::string_view ranks) {
+  std::string first;
+  std::getline(std::ifstream(path / kRanks), first);
+  return !first.empty() && ranks.starts_with(first + '\n');
+}
+
 bool RunFolder::holds_run(const fs::path& path) { return file_of_a_run(path) != nullptr; }
 
 void RunFolder::require_unused(const fs::path& path) {
@@ -148,6 +170,8 @@ void RunFolder::open_metrics() {
 
 const fs::path& RunFolder::locate() {
   if (on_disk_->is_at(path_ / kMetricsFile)) return path_;
+  if (has_origin(path_, origin_) && holds_run(path_))
+    refuse<Error>("another rank has taken over {}, so this one writes no more", path_.string());
   const fs::path old = path_, metrics = on_disk_->whereabouts().value_or("");
   // If the metrics alone were moved, they lie among other people's files.
   std::error_code absent;
@@ -186,7 +210,8 @@ void RunFolder::clear(const fs::path& init) const {
   if (fs::equivalent(init, path_ / kCheckpoint, absent))
     refuse("--overwrite would delete {}, which --init starts from. Choose another --out",
            init.string());
-  for (const char* name : {kCheckpoint, "trace.json", "report.html"}) fs::remove(path_ / name);
+  for (const char* name : {kCheckpoint, kRanks, "trace.json", "report.html"})
+    fs::remove(path_ / name);
   TensorBoardWriter::remove_files(path_);
   if (fs::equivalent(init, path_, absent) || fs::equivalent(init, path_ / kWeightFiles[0], absent))
     return;
@@ -221,17 +246,28 @@ std::optional<double> RunFolder::continue_after(int64_t step) {
   return last_loss;
 }
 
+// The last writer's events may lack its last moments, or lie on another machine.
+void RunFolder::take_over(std::string_view metrics) {
+  TensorBoardWriter::remove_files(path_);
+  events_.emplace(path_, 1);
+  while (!metrics.empty()) {
+    const std::string_view line = metrics.substr(0, metrics.find('\n'));
+    metrics.remove_prefix(std::min(metrics.size(), line.size() + 1));
+    last_step_ = static_cast<int64_t>(metric_in(line, "step").value_or(0));
+    has_score_ = line.find(kScoreStart) != line.npos;
+    for (const char* name :
+         {"loss", "lr", "grad_norm", "test_loss", "test_accuracy", "test_rmse", "test_r2"}) {
+      if (const auto value = metric_in(line, name)) events_->add_scalar(name, last_step_, *value);
+    }
+  }
+}
+
 void RunFolder::log(const dist::StepReport& report, const std::optional<Score>& score) {
   line_.clear();
-  fmt::format_to(std::back_inserter(line_), FMT_COMPILE("{{\"step\": {}, \"loss\": {}, \"lr\": {}"),
-                 report.step, json_number(report.loss), json_number(report.lr));
+  append_step_fields(line_, report);
   events_->add_scalar("loss", report.step, report.loss);
   events_->add_scalar("lr", report.step, report.lr);
-  if (report.grad_norm != 0) {
-    line_ += ", \"grad_norm\": " + json_number(report.grad_norm);
-    events_->add_scalar("grad_norm", report.step, report.grad_norm);
-  }
-  if (!report.updated) line_ += ", \"dropped\": true";
+  if (report.grad_norm != 0) events_->add_scalar("grad_norm", report.step, report.grad_norm);
   end_line(report.step, score);
 }
 

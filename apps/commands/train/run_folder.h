@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "apps/commands/train/tensorboard.h"
 #include "lockstep/dist/trainer.h"
@@ -28,12 +29,18 @@ std::string describe(const Score& score);
 std::string json_number(double value);
 // `, "test_loss": ..., "test_accuracy": ...`
 std::string json_fields(const Score& score);
+// Adds a line of metrics, up to where its score would go.
+void append_step_fields(std::string& text, const dist::StepReport& report);
+// NaN if the line has null there, and nothing if it lacks the name.
+std::optional<double> metric_in(std::string_view line, std::string_view name);
 
 // The folder that --out names. Only rank 0 has one.
 class RunFolder {
  public:
   static constexpr const char* kCheckpoint = "checkpoint.safetensors";
   static constexpr const char* kFlags = "flags.json";
+  static constexpr const char* kMetrics = "metrics.jsonl";
+  static constexpr const char* kRanks = "ranks.jsonl";  // Only an elastic run has it.
 
   static bool holds_run(const std::filesystem::path& path);
   // Throws InputError if it does.
@@ -41,6 +48,9 @@ class RunFolder {
   // Throws InputError if it has files that --resume would replace, and no checkpoint that they
   // belong to.
   static void require_resumable(const std::filesystem::path& path);
+
+  // Whether its ranks.jsonl has the same first line as `ranks`, and so is of the same run.
+  static bool has_origin(const std::filesystem::path& path, std::string_view ranks);
 
   // Creates the folder, and keeps other runs out of it. Nothing in it changes yet.
   explicit RunFolder(std::filesystem::path path);
@@ -51,6 +61,10 @@ class RunFolder {
   // Drops the metrics of later steps, which a killed run took after its last checkpoint. Returns
   // the last loss that remains.
   std::optional<double> continue_after(int64_t step);
+  // Instead, for the successor of an elastic job's writer, who has put `metrics` there.
+  void take_over(std::string_view metrics);
+  // Lets locate tell such a successor's files from a stranger's.
+  void note_origin(std::string ranks) { origin_ = std::move(ranks); }
 
   void log(const dist::StepReport& report, const std::optional<Score>& score);
   // Whether the last line holds an evaluation. If not, add_score gives it one.
@@ -77,7 +91,7 @@ class RunFolder {
   std::optional<TensorBoardWriter> events_;
   int64_t last_step_ = 0;
   bool has_score_ = false;
-  std::string line_;
+  std::string line_, origin_;
   std::chrono::steady_clock::time_point flushed_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "apps/cli/refuse.h"
 #include "apps/commands/commands.h"
@@ -9,6 +10,7 @@
 #include "apps/commands/train/flags.h"
 #include "apps/commands/train/progress.h"
 #include "apps/commands/train/run_folder.h"
+#include "apps/commands/train/run_history.h"
 #include "apps/commands/train/stored_flags.h"
 #include "apps/commands/train/trained_reading.h"
 #include "apps/data/table/text.h"
@@ -30,12 +32,18 @@ class TrainingRun {
  private:
   dist::TrainerOptions trainer_options();
   void start();
+  void open_run();
+  void follow_ranks(std::span<const dist::RankChange> changes);
+  void conclude(bool completed);
   void introduce() const;
   bool train();
   bool evaluate();
   void record(const dist::StepReport& report);
   void log_held_step(const std::optional<Score>& score);
   void print_result(const std::filesystem::path& folder) const;
+  bool rank_zero_says(const std::function<bool()>& answer) {
+    return trainer_->together([&] { return answer() ? "yes" : "no"; }) == "yes";
+  }
   bool evaluates_at(int64_t step) const {
     return test_loader_ && (step % eval_every_ == 0 || step == total_steps_);
   }
@@ -62,6 +70,10 @@ class TrainingRun {
   std::optional<dist::StepReport> held_step_;  // Its line of metrics waits for the evaluation.
   double last_loss_ = NAN;
   std::optional<Score> score_;
+  std::optional<dist::Profiler> profiler_;
+
+  std::optional<RunHistory> history_;  // These in an elastic job.
+  bool lacks_checkpoint_ = false, has_reported_ = false;
 };
 
 TrainingRun::TrainingRun(const TrainFlags& flags) : flags_(flags) {
@@ -110,12 +122,16 @@ dist::TrainerOptions TrainingRun::trainer_options() {
   options.before_save = [this] {
     log_held_step({});
     if (!folder_) return;
+    lacks_checkpoint_ = false;
     trainer_->move_checkpoint(folder_->locate() / RunFolder::kCheckpoint);
     folder_->sync();
     // The run may have come to another folder.
     if (!exists(folder_->locate() / RunFolder::kFlags))
       store_flags(folder_->locate(), flags_.given);
   };
+  options.on_regroup = [this](std::span<const dist::RankChange> changes) { follow_ranks(changes); };
+  options.agreed["steps"] = fmt::format("{}, evaluated every {} and saved every {}", total_steps_,
+                                        eval_every_, flags_.checkpoint_every);
   const nn::Dataset* held_out = task_->test_set.get();
   options.agreed["test data"] = held_out ? fmt::format("{} rows with fingerprint {:016x}",
                                                        held_out->size(), held_out->fingerprint())
@@ -137,9 +153,19 @@ dist::TrainerOptions TrainingRun::trainer_options() {
   return options;
 }
 
-// The folder changes only once everything else is known to be in order.
 void TrainingRun::start() {
-  if (group_.rank() == 0) {
+  if (!group_.info().settings.elastic) return open_run();
+  history_.emplace(trainer_->together([this] {
+    open_run();
+    return folder_ ? RunHistory::begin(*folder_, trainer_->steps(), group_.world_size()) : "";
+  }));
+  last_loss_ = history_->last_loss().value_or(NAN);
+}
+
+// The folder changes only once everything else is known to be in order. If a rank is lost
+// meanwhile, this is called again.
+void TrainingRun::open_run() {
+  if (group_.rank() == 0 && !folder_) {
     if (flags_.resume) RunFolder::require_resumable(flags_.out);
     folder_.emplace(flags_.out);
     if (!flags_.resume && !flags_.overwrite) RunFolder::require_unused(flags_.out);
@@ -152,7 +178,7 @@ void TrainingRun::start() {
         "give the length of the whole run",
         flags_.out.string(), trainer_->steps(), total_steps_);
   }
-  if (!folder_) return;
+  if (!folder_ || progress_) return;
   if (flags_.overwrite) folder_->clear(flags_.task.init);
   if (flags_.resume && !resumed && RunFolder::holds_run(flags_.out))
     log_notice(fmt::format("{} has no checkpoint, so the run starts anew", flags_.out.string()));
@@ -160,6 +186,17 @@ void TrainingRun::start() {
   store_flags(flags_.out, flags_.given);
   introduce();
   if (resumed) log_notice(fmt::format("Resuming after step {}", trainer_->steps()));
+  progress_.emplace(trainer_->steps(), total_steps_, loader_.batches_per_epoch());
+}
+
+void TrainingRun::follow_ranks(std::span<const dist::RankChange> changes) {
+  if (!history_) return;
+  profiler_.emplace(group_);  // Its ranks must have taken the same steps.
+  const bool was_writer = folder_.has_value();
+  history_->write(group_, changes, folder_, flags_);
+  if (was_writer || !folder_) return;
+  lacks_checkpoint_ = true;
+  trainer_->move_checkpoint(folder_->locate() / RunFolder::kCheckpoint);
   progress_.emplace(trainer_->steps(), total_steps_, loader_.batches_per_epoch());
 }
 
@@ -182,11 +219,10 @@ void TrainingRun::introduce() const {
 // A run that was stopped on an evaluation's step, or during it, makes up for it when it resumes.
 bool TrainingRun::train() {
   if (trainer_->steps() > 0 && evaluates_at(trainer_->steps())) {
-    const bool is_owed =
-        early_ || trainer_->steps() == total_steps_ || (folder_ && !folder_->has_score());
-    const Tensor owed = tensor<int64_t>({is_owed});
-    group_.all_reduce(owed, dist::ReduceOp::max);
-    if (owed.item<int>() != 0 && !evaluate()) return false;
+    const auto is_owed = [this] {
+      return early_ || trainer_->steps() == total_steps_ || (folder_ && !folder_->has_score());
+    };
+    if (rank_zero_says(is_owed) && !evaluate()) return false;
   }
   while (trainer_->steps() < total_steps_) {
     const int64_t done = trainer_->steps();
@@ -216,6 +252,7 @@ bool TrainingRun::evaluate() {
   });
   if (!measured) return false;
   score_ = score_of(*measured, *task_);
+  if (history_) history_->add_score(*score_);
   log_held_step(score_);
   if (folder_) folder_->add_score(trainer_->steps(), *score_);
   if (early_ && early_->observe(trainer_->steps(), *score_)) total_steps_ = trainer_->steps();
@@ -228,6 +265,7 @@ bool TrainingRun::evaluate() {
 
 void TrainingRun::record(const dist::StepReport& report) {
   last_loss_ = report.loss;
+  if (history_) history_->add_step(report);
   if (!folder_) return;
   progress_->update(report.step, report.loss);
   held_step_ = report;
@@ -240,20 +278,30 @@ void TrainingRun::log_held_step(const std::optional<Score>& score) {
 }
 
 int TrainingRun::finish() {
-  const dist::Profiler profiler(group_);
+  profiler_.emplace(group_);
   const bool completed = train();
+  // No rank leaves before rank 0 is done: a launcher may take the first exit for the job's end.
+  trainer_->together([&] { return conclude(completed), ""; });
+  if (!completed && trainer_->stop_signal() == 0) {
+    refuse<Error>("the job is down to {}, and --min-ranks is {}",
+                  counted(group_.world_size(), "rank"), group_.info().settings.min_ranks);
+  }
+  return completed ? 0 : 128 + trainer_->stop_signal();
+}
+
+void TrainingRun::conclude(bool completed) {
   progress_.reset();
+  if (history_ && rank_zero_says([this] { return lacks_checkpoint_; })) trainer_->save();
   if (folder_) early_ ? early_->save_best(folder_->locate()) : task_->save(folder_->locate());
   if (early_ && early_->best_step() > 0) score_ = early_->best_score();
-  const dist::Profile profile = profiler.gather();
+  const dist::Profile profile = profiler_->gather();
+  if (folder_ && std::exchange(has_reported_, true)) return;
   if (folder_ && profile.steps > 0) log_notice(to_string(profile));
   if (folder_ && completed) print_result(folder_->locate());
   if (folder_ && !completed) {
     log_notice(fmt::format("Stopped after step {} of {}, and saved. Add --resume to go on",
                            trainer_->steps(), total_steps_));
   }
-  group_.barrier();  // A launcher may take the first rank's exit for the end of the job.
-  return completed ? 0 : 128 + trainer_->stop_signal();
 }
 
 void TrainingRun::print_result(const std::filesystem::path& folder) const {

@@ -33,6 +33,7 @@ function showRun(run) {
   const shown = {
     failure: trace?.failure, loss: metrics?.loss.length, timeline: trace?.excerpts.length,
     reduction: trace?.excerpts.length && trace.ranks.length > 1, times: trace, ranks: trace,
+    changes: run.changes.length,
   };
   for (const [name, wanted] of Object.entries(shown)) byId(`${name}-section`).hidden = !wanted;
   if (trace) {
@@ -40,6 +41,7 @@ function showRun(run) {
     showTimes(trace);
     showRanks(trace);
   }
+  if (shown.changes) showChanges(run.changes);
   if (shown.timeline) showExcerpts(trace);
   if (shown.loss) showLoss(metrics);
 }

@@ -19,13 +19,22 @@ function showTimes(trace) {
     : "Over the whole run, in which no optimizer took a step.";
 }
 
+const tableRow = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+
+function showChanges(changes) {
+  byId("changes").replaceChildren(
+    tableRow("th", ["After step", "Rank", "What happened", "Cost", "Ranks then", "Time", "Host", "Process"]),
+    ...changes.map((change) => tableRow("td", [
+      whole(change.step), change.rank, change.reason || change.event, timeText(change.seconds * 1e6),
+      change.ranks, new Date(change.time * 1e3).toLocaleString(), change.host, change.pid])));
+}
+
 function showRanks(trace) {
   const moved = (rank, text) => (!rank.traced ? "no trace" : trace.backend_hides_transfers ? "hidden" : text);
   const contexts = (rank) => {
     if (!rank.traced) return "no trace";
     return rank.contexts.length ? `GPU ${rank.contexts.join(", ")} (${sizeText(rank.context_bytes)})` : "none";
   };
-  const tableRow = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
   byId("ranks").replaceChildren(
     tableRow("th", ["Rank", "Sent", "Additions", "Device", "GPU contexts", "Host", "Process"]),
     ...trace.ranks.map((rank, number) => tableRow("td", [
