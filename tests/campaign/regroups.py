@@ -8,7 +8,7 @@ import time
 
 from trial import CHECKPOINT, METRICS, read
 
-EVENTS = ["kill"] * 4 + ["join"] * 4 + ["freeze", "pause", "notice"]
+EVENTS = ["kill"] * 4 + ["join"] * 4 + ["freeze"] * 3 + ["pause", "notice"]
 EVENTS += ["kill two", "kill in a save", "join and kill", "kill a joiner"]
 MOST_RANKS = 5
 PAUSE_SECONDS = 0.3
