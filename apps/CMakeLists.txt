@@ -25,6 +25,10 @@ endforeach()
 set_source_files_properties(data/pictures/jpeg.cpp data/pictures/png.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 
+# These libraries do not name the one that they call, so each is listed, and before it.
+set(app_libraries app_commands app_models app_cli)
+set(app_libraries ${app_libraries} PARENT_SCOPE)
+
 # For a project that builds Lockstep as a part of itself. cmake/install_apps.cmake has the other way.
 add_library(lockstep_apps INTERFACE)
 target_link_libraries(lockstep_apps INTERFACE app_models lockstep)
@@ -49,7 +53,7 @@ set_source_files_properties(${page_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION
 
 lockstep_app_code(app_main OBJECT commands/main.cpp)
 add_executable(lockstep_command)
-target_link_libraries(lockstep_command PRIVATE app_main app_commands lockstep)
+target_link_libraries(lockstep_command PRIVATE app_main ${app_libraries} lockstep)
 set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep)
 
 # One-file programs, which need none of the command's code.

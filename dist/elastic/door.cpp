@@ -141,7 +141,8 @@ std::optional<std::vector<Door::Caller>> Door::take_pledged(const Ids& needed) {
     const auto is_its = [&](const Caller& caller) { return caller.pledge->who.id == id; };
     if (std::none_of(pledged, callers_.end(), is_its)) return std::nullopt;
   }
-  std::vector<Caller> taken(std::move_iterator(pledged), std::move_iterator(callers_.end()));
+  std::vector<Caller> taken(std::make_move_iterator(pledged),
+                            std::make_move_iterator(callers_.end()));
   callers_.erase(pledged, callers_.end());
   has_newcomer_ = false;
   waker_.wake();

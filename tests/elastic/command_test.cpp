@@ -53,6 +53,7 @@ class ElasticCommand : public testing::Test {
     return exists(path) ? occurrences(read_file(path), R"("event":")" + event) : 0;
   }
 
+  void lose_and_gain_a_rank();
   void split(int ranks, int on_first);
 
   Args model_{"mlp",     "--data", "synthetic", "--width", "8",           "--dropout", "0.1",
@@ -163,6 +164,35 @@ TEST_F(ElasticCommand, SharesFollowTheRanks) {
     stop(job, {0, 2, 3});
     expect_unbroken(temp_ / shares);
   }
+}
+
+void ElasticCommand::lose_and_gain_a_rank() {
+  eval_every_ = "10";
+  ElasticJob job(train(out_), {});
+  job.start(3);
+  ASSERT_TRUE(goes_on(out_)) << job.log();
+  job[0].signal(SIGKILL);
+  ASSERT_TRUE(job[1].wait_for_output("The run is now saved in")) << job.log();
+  ASSERT_TRUE(job.join().wait_for_output("Joined")) << job.log();
+  ASSERT_TRUE(goes_on(out_)) << job.log();
+  stop(job, {1, 2, 3});
+  expect_unbroken(out_);
+}
+
+using SlowElasticModels = ElasticCommand;
+
+TEST_F(SlowElasticModels, ResNetKeepsItsBytesAndRunningStatistics) {
+  model_ = {"resnet", "--data", "synthetic", "--width", "2", "--batch", "12", "--bn-group", "4"};
+  lose_and_gain_a_rank();
+}
+
+TEST_F(SlowElasticModels, LlamaKeepsItsBytesInFullAndWithLora) {
+  const Args common{"llama", "--data", "synthetic", "--context", "8", "--batch", "6"};
+  model_ = common + Args{"--layers", "1", "--width", "16", "--dropout", "0.1"};
+  ASSERT_NO_FATAL_FAILURE(lose_and_gain_a_rank());
+  fs::rename(out_, temp_ / "base");
+  model_ = common + Args{"--init", temp_ / "base", "--lora", "2"};
+  lose_and_gain_a_rank();
 }
 
 TEST_F(ElasticCommand, WhatCannotBeElasticIsRefused) {

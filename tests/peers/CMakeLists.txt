@@ -10,7 +10,7 @@ add_dependencies(bench_peers matmul_peer)
 
 if(TARGET app_models)
   add_executable(pictures_peer pictures_peer.cpp)
-  target_link_libraries(pictures_peer PRIVATE app_models lockstep)
+  target_link_libraries(pictures_peer PRIVATE app_models app_cli lockstep)
 endif()
 
 if(LOCKSTEP_MPI)

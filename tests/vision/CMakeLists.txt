@@ -4,7 +4,7 @@ endif()
 
 set(slow_cases Slow*)
 lockstep_test(vision_test *.cpp)
-target_link_libraries(vision_test PRIVATE app_models lockstep)
+target_link_libraries(vision_test PRIVATE ${app_libraries} lockstep)
 add_dependencies(vision_test lockstep_command)
 if(TARGET lockstep_emulated_command)
   add_dependencies(vision_test lockstep_emulated_command)
