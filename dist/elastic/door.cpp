@@ -27,6 +27,7 @@ Door::Door(Participant own, Charter shared, const Settings& settings, Acceptor a
       charter(std::move(shared)),
       token_(settings.token),
       longest_nap_(0.6 * std::min(settings.timeout, kRollCallPatience)),
+      longest_stall_(0.6 * settings.timeout),
       acceptor_(std::move(acceptor)) {
   learn(known);
   thread_ = start_background_thread([this] {
@@ -151,7 +152,11 @@ std::optional<std::vector<Door::Caller>> Door::take_pledged(const Ids& needed) {
 
 void Door::note_awake() {
   const auto before = std::exchange(awake_, std::chrono::system_clock::now());
-  if (longest_nap_ > 0 && std::chrono::duration<double>(awake_ - before).count() > longest_nap_)
+  const auto since = [&](auto time) {
+    return std::chrono::duration<double>(awake_ - time).count();
+  };
+  // A roll call drops a rank soon, but comes only when the job has stood still for a timeout.
+  if (longest_nap_ > 0 && since(before) > longest_nap_ && since(progressed_) > longest_stall_)
     calls_in_doubt_ = kCallsInDoubt;
 }
 
@@ -163,6 +168,8 @@ bool Door::was_suspended() {
 
 void Door::note_progress() {
   const std::lock_guard lock(mutex_);
+  note_awake();
+  progressed_ = awake_;
   if (calls_in_doubt_ > 0) --calls_in_doubt_;
 }
 

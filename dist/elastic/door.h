@@ -61,7 +61,7 @@ class Door {
   Presence current_presence() const;
 
   const std::string token_;
-  const double longest_nap_;
+  const double longest_nap_, longest_stall_;
   Acceptor acceptor_;
   Poller poller_;
   Waker waker_, news_;
@@ -74,7 +74,8 @@ class Door {
   std::map<std::string, std::string> hosts_;  // By machine.
   Ids unheard_;
   // The wall clock, since the steady one stands still while a laptop sleeps.
-  std::chrono::system_clock::time_point awake_ = std::chrono::system_clock::now();
+  std::chrono::system_clock::time_point awake_ = std::chrono::system_clock::now(),
+                                        progressed_ = awake_;
   int calls_in_doubt_ = 0;
 
   std::thread thread_;

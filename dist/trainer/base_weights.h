@@ -18,6 +18,7 @@ class BaseWeights {
 
   // What a checkpoint must hold of `state`. That includes a base weight that has changed since.
   NamedTensors without(const NamedTensors& state) const;
+  std::string identity() const;
   void describe(Metadata& checkpoint) const;
 
   // Throws InputError if the checkpoint left out other weights than these.
@@ -27,7 +28,6 @@ class BaseWeights {
 
  private:
   bool holds(const std::string& name, const Tensor& value) const;
-  std::string identity() const;
 
   std::map<std::string, uint32_t> checksums_;
 };

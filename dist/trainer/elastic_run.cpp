@@ -247,10 +247,14 @@ std::string ElasticRun::compute_step() {
   if (std::exchange(buffers_revision_, trainer.model.revision()) != trainer.model.revision()) {
     buffers_.clear();
     buffers_before_.clear();
-    for (const auto& [name, value] : trainer.model.named_buffers()) {
-      buffers_.push_back(value);
-      buffers_before_.push_back(raw::clone(value));
-    }
+    const auto keep = [this](const NamedTensors& buffers) {
+      for (const auto& [name, value] : buffers) {
+        buffers_.push_back(value);
+        buffers_before_.push_back(raw::clone(value));
+      }
+    };
+    keep(trainer.model.named_buffers());
+    if (trainer.options.before_step) keep(trainer.shared.extras.named_buffers());
   }
   for (size_t i = 0; i < buffers_.size(); ++i) raw::copy(buffers_before_[i], buffers_[i]);
   std::vector<double> rates(trainer.options.before_step ? trainer.optimizer.group_count() : 0);

@@ -294,7 +294,10 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   state.position.batches = loader.position();
   state.loss = state.shares->timed(detail::watched(std::move(loss), state.shared, state.options));
   state.attach();
-  if (settings.elastic) state.elastic.emplace(state, agreed);
+  if (settings.elastic) {
+    agreed["frozen weights"] = state.checkpoint.base.identity();  // No peer sends a joiner these.
+    state.elastic.emplace(state, agreed);
+  }
   if (state.options.stop_on_signals) state.signals.emplace();
 }
 

@@ -6,5 +6,5 @@ endif()
 # The timeout is long enough that a loaded machine freezes no rank by itself.
 add_test(NAME Campaign.ASeededSliceHasNoFinding
   COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/campaign.py
-          $<TARGET_FILE_DIR:lockstep_command> 1 16 --timeout 4 --kind restart)
+          $<TARGET_FILE_DIR:lockstep_command> 1 16 --timeout 4)
 set_tests_properties(Campaign.ASeededSliceHasNoFinding PROPERTIES TIMEOUT 900 LABELS slow)

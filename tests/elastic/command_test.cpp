@@ -152,6 +152,36 @@ TEST_F(ElasticCommand, I4_OtherFlagsAreRefusedAndAJoinerInheritsAResumedRun) {
   expect_unbroken(temp_ / "taken.rescued-1");
 }
 
+TEST_F(ElasticCommand, AJoinerNeedsAPlaceToWriteAndMayOverwriteIt) {
+  const fs::path old = temp_ / "old";
+  ASSERT_TRUE(succeeded(run(train(old, "2") + Args{"--seed", "5"}, kOnCpu)));
+  ElasticJob job(train(out_), {});
+  job.start(1);
+  const Args in_a_file{"--out", old / "metrics.jsonl/run"};
+  EXPECT_TRUE(failed(job.join({}, in_a_file).wait(), {"cannot write in"}, 2));
+  ASSERT_TRUE(job.join({}, {"--out", old, "--overwrite"}).wait_for_output("Joined")) << job.log();
+  job[0].signal(SIGKILL);
+  ASSERT_TRUE(job[2].wait_for_output("The run is now saved in")) << job.log();
+  ASSERT_TRUE(goes_on(old)) << job.log();
+  stop(job, {2});
+  EXPECT_FALSE(contains(read_file(old / "flags.json"), {"--seed"}));
+  expect_unbroken(old);
+}
+
+TEST_F(ElasticCommand, ARankThatStalledForLessThanTheTimeoutOutlivesAKill) {
+  ElasticJob job(train(out_), {});
+  job.start(2);
+  ASSERT_TRUE(goes_on(out_)) << job.log();
+  job[1].signal(SIGSTOP);
+  std::this_thread::sleep_for(std::chrono::seconds(2));
+  job[0].signal(SIGKILL);
+  job[0].wait();
+  job[1].signal(SIGCONT);
+  ASSERT_TRUE(job[1].wait_for_output("The run is now saved in")) << job.log();
+  stop(job, {1});
+  expect_unbroken(out_);
+}
+
 TEST_F(ElasticCommand, SharesFollowTheRanks) {
   for (const std::string shares : {"auto", "4,1,3"}) {
     ElasticJob job(train(temp_ / shares) + Args{"--shares", shares}, {});

@@ -8,6 +8,7 @@
 #include "apps/commands/train/stored_flags.h"
 #include "lockstep/dist/launch.h"
 #include "lockstep/dist/settings.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
 namespace {
@@ -27,12 +28,24 @@ bool launcher_may_restart() {
   return restarts != nullptr && std::strtol(restarts, nullptr, 10) > 0;
 }
 
+// A joiner writes nothing until it succeeds rank 0, when it may hold the only copy of the run.
+void require_could_write(const std::filesystem::path& out) {
+  std::filesystem::path nearest = std::filesystem::absolute(out);
+  for (std::error_code absent; !exists(nearest, absent) && nearest.has_relative_path();)
+    nearest = nearest.parent_path();
+  const std::error_code error = is_directory(nearest)
+                                    ? os::check_writable(nearest)
+                                    : std::make_error_code(std::errc::not_a_directory);
+  if (error) refuse("--out: cannot write in {}: {}", out.string(), error.message());
+}
+
 }  // namespace
 
 void add_train_flags(cli::Command& command, TrainFlags& flags) {
   command
       .flag("--data", flags.task.data,
-            "An IDX folder, safetensors, npy, a table, text, JSON lines, or 'synthetic'")
+            "A folder of pictures or IDX, safetensors, npy, a table, text, JSON lines, or "
+            "'synthetic'")
       .value_name("PATH")
       .required();
   command.flag("--out", flags.out, "Where the weights, metrics and checkpoint go")
@@ -94,6 +107,7 @@ void add_train_flags(cli::Command& command, TrainFlags& flags) {
           "old run yourself, and give --resume");
     }
     require_no_foreign_flags(flags.out);
+    if (!dist::read_settings().join.empty()) require_could_write(flags.out);
     // Under a launcher it is for rank 0 to look: the others may not even see the folder.
     if (!flags.resume && !flags.overwrite && !dist::under_launcher() &&
         dist::read_settings().join.empty())

@@ -73,8 +73,13 @@ std::filesystem::path RunHistory::choose_folder(const TrainFlags& flags) const {
   fs::path path = flags.out;
   for (int number = 1; !RunFolder::has_origin(path, ranks_); ++number) {
     try {
-      if (flags.overwrite && number == 1) RunFolder(path).clear(flags.task.init);
-      RunFolder::require_unused(path);
+      if (flags.overwrite && number == 1) {
+        RunFolder(path).clear(flags.task.init);  // It leaves the metrics, which write() replaces.
+      } else {
+        RunFolder::require_unused(path);
+      }
+      std::error_code absent;
+      fs::remove(path / RunFolder::kFlags, absent);  // Another run's. The next save stores ours.
       break;
     } catch (const InputError&) {
       path = fmt::format("{}.rescued-{}", plain.string(), number);

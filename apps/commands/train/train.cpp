@@ -190,6 +190,12 @@ void TrainingRun::open_run() {
 }
 
 void TrainingRun::follow_ranks(std::span<const dist::RankChange> changes) {
+  // A writer that woke while the others were regrouping may be back, but not as rank 0.
+  if (group_.rank() != 0) {
+    held_step_.reset();
+    progress_.reset();
+    folder_.reset();
+  }
   if (!history_) return;
   profiler_.emplace(group_);  // Its ranks must have taken the same steps.
   const bool was_writer = folder_.has_value();
