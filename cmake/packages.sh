@@ -34,6 +34,7 @@ file          extra   file              file                  file              
 dpkg-dev      extra   dpkg-shlibdeps    dpkg-dev              -                 -             -
 clang-format  tool    clang-format      clang-format-19       clang-tools-extra clang         llvm
 clang-tidy    tool    clang-tidy        clang-tidy-19         clang-tools-extra clang         llvm
+arm-c++       tool    aarch64-linux-gnu-g++ g++-aarch64-linux-gnu -             aarch64-linux-gnu-gcc -
 shellcheck    tool    shellcheck        shellcheck            ShellCheck        shellcheck    shellcheck
 venv          tool    venv              python3-venv          python3           python        python
 END
