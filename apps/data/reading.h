@@ -11,6 +11,7 @@ struct Reading {
 
   std::string encoding;  // As iconv names it. Empty: the default for the kind of file.
   int rules = kLatestRules;
+  bool keeps_totals = false;  // Predictions must line up with the rows, and a sum may be chance.
 
   // Under the first rules, totals rows, row names, missing classes, lists and accounting formats
   // are not recognized, and arrays are taken unchecked.

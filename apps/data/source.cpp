@@ -134,9 +134,9 @@ Source read_table_source(const SourceOptions& options, table::Notices& notices) 
   if (!options.test_data.empty()) {
     if (holds_arrays(options.test_data))
       refuse("--data is a table, so --test-data must be one too, but {} is not", options.test_data);
-    source.test = table::encode_table(
-        table::open_like_training(options.test_data, schema, options.reading.encoding, notices),
-        schema, true, rules.decimal, notices);
+    source.test = table::encode_table(table::open_like_training(options.test_data, schema, true,
+                                                                options.reading.encoding, notices),
+                                      schema, true, rules.decimal, notices);
   }
   return source;
 }
@@ -191,8 +191,9 @@ void Source::save(const std::filesystem::path& folder) const {
   std::error_code ignored;
   if (pictures) {
     write_file_atomically(config, pictures->to_json());
-  } else if (pictures::holds_config(folder)) {
-    std::filesystem::remove(config, ignored);
+  } else if (pictures::holds_config(folder) &&
+             map_file(config).view().find("\"pretrained_cfg\"") != std::string_view::npos) {
+    std::filesystem::remove(config, ignored);  // An earlier run's, and not the user's own.
   }
   if (!schema.empty()) return write_file_atomically(path, schema);
   std::filesystem::remove(path, ignored);

@@ -64,7 +64,7 @@ class RowModel : public TrainedModel {
     if (holds_arrays(data))
       refuse("the model was trained on a table, but {} is not one", data.string());
     const auto cells = std::make_shared<table::Table>(
-        table::open_like_training(data, *schema_, options.encoding, notices));
+        table::open_like_training(data, *schema_, false, options.encoding, notices));
     Inputs inputs;
     std::vector<size_t> kept;
     for (const std::string& name : options.keep) {

@@ -95,7 +95,8 @@ void refuse_image_flags(const TaskOptions& options) {
 }
 
 // Its depth and width are those of the weights.
-std::unique_ptr<nn::Layer> resnet_from_weights(ModelSpec& spec, const TaskOptions& options) {
+std::unique_ptr<nn::Layer> resnet_from_weights(ModelSpec& spec, const Source& source,
+                                               const TaskOptions& options) {
   const ResNetWeights weights(options.init);
   const auto follow = [&](const char* flag, std::optional<int64_t> given, int64_t found) {
     if (given.value_or(found) != found)
@@ -106,7 +107,8 @@ std::unique_ptr<nn::Layer> resnet_from_weights(ModelSpec& spec, const TaskOption
   spec.width = follow("--width", options.width, weights.spec().width);
   spec.will_be_loaded = true;
   std::unique_ptr<nn::Layer> model = make_model(spec);
-  for (const std::string& notice : weights.load_into(*model)) {
+  const auto classes = source.pictures ? source.pictures->classes : std::vector<std::string>();
+  for (const std::string& notice : weights.load_into(*model, classes)) {
     if (dist::read_settings().rank == 0) log_notice(notice);
   }
   return model;
@@ -167,7 +169,7 @@ class SupervisedTask : public Task {
              .norm_group = options.norm_group.value_or(ModelSpec().norm_group),
              .recompute = options.recompute};
     if (spec_.name == "resnet" && !options.init.empty()) {
-      model_ = resnet_from_weights(spec_, options);
+      model_ = resnet_from_weights(spec_, source_, options);
     } else {
       model_ = make_model(spec_);
       if (!options.init.empty()) start_from(*model_, options.init);
@@ -254,6 +256,12 @@ void load_starting_weights(nn::Module& model, const NamedTensors& weights,
 std::unique_ptr<Task> make_task(const TaskOptions& options) {
   manual_seed(options.seed);
   refuse_image_flags(options);
+  if (std::error_code absent; !options.init.empty() && !exists(options.init, absent)) {
+    refuse(
+        "--init {0}: no such file or folder. If it is a model on the Hugging Face Hub, fetch it "
+        "first: hf download {0} --local-dir FOLDER",
+        options.init.string());
+  }
   if (options.model == "gpt" || options.model == "llama") return make_language_task(options);
   refuse_foreign_flags(options);
   return std::make_unique<SupervisedTask>(options);

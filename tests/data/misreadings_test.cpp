@@ -81,6 +81,8 @@ TEST(Misreadings, L2_OneColumnsCommasLeaveAnothersPointsAlone) {
   EXPECT_TRUE(contains(german.told, {"\"1.200\" is read as 1200", "--decimal point"}));
   EXPECT_EQ(Reread("stars;y\n1;1.200\n1,5;900\n5;900\n", "y", {.holdout = 0}).schema.target.mean,
             1000);
+  EXPECT_EQ(Reread("kg,y\n\"1,2\",1.200\n\"2,4\",950\n", "y", {.holdout = 0}).schema.target.mean,
+            1075);
 }
 
 std::string sale(int row) {
@@ -171,6 +173,14 @@ TEST_F(DataCommands, L5_EmptyRowsOfOneColumnKeepTheirPlace) {
   EXPECT_EQ(answers("x\r\n\r\n1.0\r\n\r\n2.0\r\n\"\"\r\n\r\n"), clean);
   EXPECT_EQ(answers("x\r\r\n\"\"\r\r\n1.0\r\r\n\"\"\r\r\n2.0\r\r\n\"\""), clean);
   EXPECT_TRUE(contains(predict({"--data", file("n.csv", "x\n1\n\n")}).err, {"1 blank line"}));
+}
+
+TEST_F(DataCommands, PredictKeepsARowThatEqualsTheSumOfTheOthers) {
+  const std::string rows = table_of("region,area,y", 20, sale);
+  ASSERT_EQ(train({"--data", file("t.csv", rows), "--target", "y", "--steps", "1"}).code, 0);
+  const std::string sums =
+      table_of("region,area", 7, [](int row) { return fmt::format("north,{}", row == 0 ? 6 : 1); });
+  EXPECT_EQ(lines_in(predict({"--data", file("n.csv", sums)}).out).size(), 8u);
 }
 
 std::string cities(std::string_view first, std::string_view second) {

@@ -105,6 +105,28 @@ TEST(TrainLlama, K5AModelOverfittedOnEightRowsStopsByItself) {
   }
 }
 
+TEST(TrainLlama, SaysHowItReadsJsonAndCanHoldNothingOut) {
+  const TempDir runs;
+  const Args flags = kSmallLlama + Args{"--steps", "1", "--overwrite", "--holdout", "0"};
+  fs::copy_file(gpt_text(), runs / "rows.json");
+  EXPECT_TRUE(gpt_exits(0, train_llama(runs / "rows.json", runs / "out", flags), {"plain text"}));
+  EXPECT_FALSE(contains(read_file(runs / "out/metrics.jsonl"), {"test_loss"}));
+  EXPECT_TRUE(gpt_exits(2, train_llama(gpt_text(), runs / "new", {"--init", "org/model"}),
+                        {"hf download org/model"}));
+}
+
+TEST(TrainLora, K3AnAdaptersTemplateIsKeptAndNoStaleAdapter) {
+  const TempDir out;
+  const GptCopy adapter(tiny_llama("llama3_lora"));
+  adapter.replace("adapter_config.json", "../llama3", tiny_llama("llama3").string());
+  write_file(adapter / "chat_template.jinja", "its own");
+  const Args flags{"--context", "16", "--steps", "1", "--overwrite", "--init"};
+  ASSERT_TRUE(gpt_exits(0, train_llama(gpt_text(), out.path(), flags + Args{adapter.path()})));
+  EXPECT_EQ(read_file(out / "chat_template.jinja"), "its own");
+  ASSERT_TRUE(gpt_exits(0, train_llama(gpt_text(), out.path(), flags + Args{out.path()})));
+  EXPECT_FALSE(fs::exists(out / "adapter/adapter_model.safetensors"));
+}
+
 TEST(TrainLora, K6StepsAsPeftDoesAndMergesToTheSameLogits) {
   const NamedTensors answers = llama_answers().tensors;
   for (const std::string name : {"llama3_lora", "gpt_lora"}) {

@@ -1,5 +1,6 @@
 // A checkpoint says which run it belongs to in prose, which is compared for equality. If one of
-// these spellings changes, or a key comes or goes, users' checkpoints no longer resume.
+// these spellings changes, or a key comes or goes, users' checkpoints no longer resume. One
+// without "rules of reading" is resumed under the first rules, which add no key.
 #include "tests/training/harness.h"
 
 namespace lockstep::test {
@@ -30,6 +31,7 @@ exact mode: off
 model: toy(input=[10], outputs=5, width=10, dropout=0)
 optimizer: sgd(lr=0.001, momentum=0, dampening=0, weight_decay=0, nesterov=false)
 precision: f32
+rules of reading: 2
 schedule: constant with a warm-up of 3
 seed: 0
 )");
@@ -48,6 +50,7 @@ exact mode: on, with micro-batches of 1
 model: mlp(input=[1, 28, 28], classes=10, width=4, layers=2, dropout=0.1)
 optimizer: adam(lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0)
 precision: f32
+rules of reading: 2
 schedule: constant
 seed: 7
 )");
@@ -66,6 +69,7 @@ exact mode: off
 model: cnn(input=[1, 28, 28], classes=10, width=4, channels=2, dropout=0)
 optimizer: adamw(lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01)
 precision: bf16
+rules of reading: 2
 schedule: cosine over 2 steps with a warm-up of 1
 seed: 0
 )");
@@ -83,6 +87,7 @@ exact mode: off
 model: gpt(vocabulary=256, context=4, window=4, width=8, heads=2, layers=1, dropout=0)
 optimizer: adamw(lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01)
 precision: f32
+rules of reading: 2
 schedule: constant
 seed: 0
 )");

@@ -75,6 +75,13 @@ TEST_F(BareResume, GivenFlagsReplaceTheStoredOnesAndAreStoredInTurn) {
   EXPECT_TRUE(weights("moved/run") == weights("moved/whole"));
 }
 
+TEST_F(BareResume, ANewLengthInEpochsReplacesOneInSteps) {
+  const Args first{"toy", "--data", "synthetic", "--batch", "960", "--out", "run", "--steps", "3"};
+  ASSERT_EQ(run(in(".", first)).code, 0);
+  EXPECT_TRUE(
+      run(in(".", {"--resume", "--out", "run", "--epochs", "2"})).out.starts_with("8 steps"));
+}
+
 TEST_F(BareResume, SaysWhyAFolderHasNoFlagsToGive) {
   const auto refusal = [&](const Args& flags) {
     const Outcome outcome = run(in(".", flags));

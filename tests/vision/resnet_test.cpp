@@ -198,6 +198,25 @@ TEST_F(PictureRuns, InitTakesTorchvisionsNamesAndReplacesTheHead) {
   EXPECT_TRUE(refuses("train resnet --init @run --data @train --out @other", {"resnetblur34"}));
 }
 
+TEST_F(PictureRuns, AHeadServesOnlyTheClassesThatItKnows) {
+  succeed(small + "--steps 1 --out @first");
+  const std::string tune = small + "--init @first --steps 1 --overwrite --out @run";
+  EXPECT_FALSE(contains(succeed(tune).err, {"head"}));
+  fs::rename(folder / "train/blue", folder / "train/yellow");
+  EXPECT_TRUE(contains(succeed(tune).err, {"3 classes of other names"}));
+  EXPECT_TRUE(refuses("train llama --init @first --data synthetic --out @other", {"train resnet"}));
+}
+
+TEST_F(PictureRuns, APictureNeedsNoEndingAndARunIsNoClass) {
+  fs::rename(folder / "train/red/0.png", folder / "train/red/0");
+  write_file(folder / "train/red/README", "notes");
+  for (const std::string steps : {"1", "2"}) {
+    const Outcome outcome = succeed(small + "--out @train/run --resume --steps " + steps);
+    EXPECT_TRUE(contains(outcome.err, {"on 42 rows"}));
+    EXPECT_FALSE(contains(outcome.err, {"skipped"}));
+  }
+}
+
 TEST_F(PictureRuns, RefuseFlagsThatDoNotApply) {
   EXPECT_TRUE(refuses("train mlp --data @train --out @run", {"resnet and cnn"}));
   EXPECT_TRUE(refuses("train cnn --data @train --depth 18 --out @run", {"--depth is for resnet"}));

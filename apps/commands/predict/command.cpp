@@ -1,4 +1,4 @@
-// `lockstep predict`: rows through a trained toy, mlp or cnn, or a prompt through a gpt or llama.
+// `lockstep predict`: rows or pictures through a trained model, or a prompt through a gpt or llama.
 
 #include "apps/cli/refuse.h"
 #include "apps/commands/commands.h"
@@ -59,12 +59,13 @@ void run_predict(PredictFlags& flags) {
 }  // namespace
 
 void add_predict(cli::Command& parent) {
-  cli::Command& command = parent.subcommand("predict", "Use a trained model on rows or on text");
+  cli::Command& command =
+      parent.subcommand("predict", "Use a trained model on rows, pictures or text");
   PredictFlags& flags = command.state<PredictFlags>();
   command.flag("folder", flags.folder, "The --out folder of a run, or a Hugging Face folder")
       .value_name("DIR")
       .required();
-  command.flag("--data", flags.rows.data, "The rows to predict, in the form of the training data")
+  command.flag("--data", flags.rows.data, "The rows or pictures, in the form of the training data")
       .value_name("FILE");
   table::add_names_flag(command, "--keep", flags.rows.keep, "Columns to copy to the output");
   command.flag("--probabilities", flags.rows.probabilities, "Add a column for each class");

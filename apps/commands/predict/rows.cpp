@@ -74,7 +74,7 @@ void predict_rows(TrainedModel& model, const RowOptions& options) {
     print_predictions(lines);
   });
   if (not_numbers > 0)
-    log_notice(fmt::format("the model gave NaN for {}; is there a NaN in x or in the weights?",
+    log_notice(fmt::format("the model gave NaN for {}; is an input unreadable or NaN, or a weight?",
                            table::counted(not_numbers, "row")));
 }
 

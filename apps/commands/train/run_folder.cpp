@@ -32,9 +32,7 @@ constexpr const char* kWeightFiles[] = {"model.safetensors",
                                         "vocab.json",
                                         "merges.txt",
                                         "chat_template.jinja",
-                                        "chat_template.json",
-                                        "adapter/adapter_config.json",
-                                        "adapter/adapter_model.safetensors"};
+                                        "chat_template.json"};
 
 // Empty metrics are what a start that was refused leaves behind.
 const char* file_of_a_run(const fs::path& folder) {
@@ -210,7 +208,8 @@ void RunFolder::clear(const fs::path& init) const {
   if (fs::equivalent(init, path_ / kCheckpoint, absent))
     refuse("--overwrite would delete {}, which --init starts from. Choose another --out",
            init.string());
-  for (const char* name : {kCheckpoint, kRanks, "trace.json", "report.html"})
+  for (const char* name : {kCheckpoint, kRanks, "trace.json", "report.html",
+                           "adapter/adapter_config.json", "adapter/adapter_model.safetensors"})
     fs::remove(path_ / name);
   TensorBoardWriter::remove_files(path_);
   if (fs::equivalent(init, path_, absent) || fs::equivalent(init, path_ / kWeightFiles[0], absent))

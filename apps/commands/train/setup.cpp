@@ -81,7 +81,7 @@ void add_step_flags(cli::Command& command, StepFlags& flags) {
       .value_name("3,1");
   command
       .flag("--optimizer", flags.optimizer,
-            "Default: sgd for toy and mlp, adamw for cnn, gpt and llama")
+            "Default: sgd for toy, mlp and resnet, adamw for cnn, gpt and llama")
       .one_of({"sgd", "adam", "adamw"});
   command.flag("--lr", flags.lr, "The learning rate").at_least(0);
   command.flag("--momentum", flags.momentum, "For sgd").at_least(0);

@@ -105,9 +105,15 @@ std::optional<cli::Arguments> recall_flags(const cli::Arguments& given) {
   const StoredFlags stored = read_stored_flags(*out->value);
 
   const bool ranks_may_differ = dist::under_launcher() || argument_named(given, "--nproc");
+  // Of two lengths the shorter wins, so a stored one would hold back a new one.
+  const auto is_length = [](const cli::Argument& each) {
+    return each.name == "--steps" || (each.name == "--epochs" && each.value != "auto");
+  };
+  const bool has_new_length = std::any_of(given.begin(), given.end(), is_length);
   cli::Arguments all;
   for (const cli::Argument& argument : stored.arguments) {
     if (ranks_may_differ && (argument.name == "--nproc" || argument.name == "--shares")) continue;
+    if (has_new_length && is_length(argument)) continue;
     if (!argument_named(given, argument.name)) all.push_back(argument);
   }
   // If that directory is gone, it may have been moved here with the run.

@@ -14,6 +14,7 @@
 #include "apps/data/pictures/picture.h"
 #include "apps/data/table/text.h"
 #include "lockstep/kernels/os.h"
+#include "lockstep/tensor/file.h"
 
 namespace lockstep::apps::pictures {
 namespace {
@@ -41,6 +42,15 @@ bool is_named_like_picture(const fs::path& name) {
   return endings.contains(ending);
 }
 
+// Downloads often have no ending.
+bool is_unnamed_picture(const fs::path& path) try {
+  if (path.has_extension()) return false;
+  check(map_file(path).view());
+  return true;
+} catch (const InputError&) {
+  return false;
+}
+
 struct Contents {
   std::vector<std::string> folders, pictures;
 };
@@ -53,8 +63,11 @@ Contents contents_of(const fs::path& folder) {
     const fs::path name = entry->path().filename();
     if (is_litter(name.string())) continue;
     if (entry->is_directory(ignored)) {
-      contents.folders.push_back(name.string());
-    } else if (is_named_like_picture(name) && !entry->is_other(ignored)) {  // A pipe would block.
+      // A run's --out may lie among the classes.
+      if (!exists(entry->path() / "metrics.jsonl", ignored))
+        contents.folders.push_back(name.string());
+    } else if (!entry->is_other(ignored) &&  // A pipe would block.
+               (is_named_like_picture(name) || is_unnamed_picture(entry->path()))) {
       contents.pictures.push_back(name.string());
     }
     if (contents.folders.size() + contents.pictures.size() > kMostFiles)

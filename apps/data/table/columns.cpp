@@ -175,8 +175,7 @@ bool holds_lists(const Table& table, size_t column) {
     (choices.size() == 1 ? alone : listed).merge(choices);
   }
   const auto stands_alone = [&](int choice) { return alone.contains(choice); };
-  return !only_halves &&
-         (table.separator() == ',' || std::any_of(listed.begin(), listed.end(), stands_alone)) &&
+  return !only_halves && std::any_of(listed.begin(), listed.end(), stands_alone) &&
          std::all_of(listed.begin(), listed.end(),
                      [&](int choice) { return choice <= kMostChoices || stands_alone(choice); });
 }

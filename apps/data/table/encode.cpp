@@ -306,10 +306,11 @@ TrainingData follow_schema(const Table& table, const Schema& schema, const Optio
   return data;
 }
 
-Table open_like_training(const std::filesystem::path& path, const Schema& schema,
+Table open_like_training(const std::filesystem::path& path, const Schema& schema, bool with_targets,
                          const std::string& encoding, Notices& notices) {
   const Bytes file = map_file(path);
   Reading reading = schema.reading;
+  reading.keeps_totals = !with_targets;
   if (!encoding.empty()) {
     reading.encoding = encoding;
   } else if (!reading.encoding.empty() && marked_encoding(file.view()).empty()) {

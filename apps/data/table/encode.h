@@ -23,7 +23,7 @@ TrainingData follow_schema(const Table& table, const Schema& schema, const Optio
 
 // Reads a table for a trained model as the training table was read, unless `encoding` names
 // another.
-Table open_like_training(const std::filesystem::path& path, const Schema& schema,
+Table open_like_training(const std::filesystem::path& path, const Schema& schema, bool with_targets,
                          const std::string& encoding, Notices& notices);
 
 // Another table with the schema's columns. With targets, its rows without one are left out.

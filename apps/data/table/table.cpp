@@ -127,7 +127,7 @@ Table::Table(const Bytes& file, std::string source, const std::vector<std::strin
   header_is_words_ = dialect.words > 1;
   read_rows(reader, notices);
   if (rows() == 0) refuse("{} has no rows below its header on line {}", source_, header_line_);
-  if (!reading_.has_first_rules()) leave_out_totals(notices);
+  if (!reading_.has_first_rules() && !reading_.keeps_totals) leave_out_totals(notices);
   refuse_totals_row();
 }
 

@@ -11,7 +11,7 @@ namespace lockstep::apps {
 // The running sum that each half of a block reads, normalized, and then adds to. An addition waits
 // for the next read, which does both in one pass over memory.
 struct ResidualStream {
-  Tensor sum, pending;
+  Tensor sum, pending = {};
 
   Tensor read(nn::LayerNorm& norm) {
     if (!pending.defined()) return norm(sum);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "apps/cli/refuse.h"
+#include "apps/data/pictures/config.h"
 #include "apps/data/text/settings_file.h"
 #include "apps/data/text/tokenizer_files.h"
 #include "apps/models/language/family.h"
@@ -16,10 +17,10 @@ using nlohmann::json;
 
 constexpr char kModelConfig[] = "config.json", kGenerationConfig[] = "generation_config.json",
                kTokenizerFile[] = "tokenizer.json", kTokenizerConfig[] = "tokenizer_config.json",
-               kMoreTemplates[] = "additional_chat_templates";
+               kTemplate[] = "chat_template.jinja", kMoreTemplates[] = "additional_chat_templates";
 constexpr const char* kCompanionFiles[] = {
     kGenerationConfig,   kTokenizerFile, kTokenizerConfig, "special_tokens_map.json",
-    "added_tokens.json", "vocab.json",   "merges.txt",     "chat_template.jinja",
+    "added_tokens.json", "vocab.json",   "merges.txt",     kTemplate,
     "chat_template.json"};
 constexpr size_t kMaxFolderFiles = 64;
 
@@ -128,9 +129,14 @@ LanguageSettings read_language_settings(const fs::path& given) {
         "Hugging Face folder of GPT-2, Llama, SmolLM2 or Qwen2, or a PEFT adapter's",
         folder.string());
   }
+  if (pictures::holds_config(folder))
+    refuse("{} holds a model of pictures: use `lockstep train resnet`", folder.string());
   read_settings_object(folder / kModelConfig,
                        [&](const json& object) { parse_model_config(object, settings); });
   keep_companion_files(settings);
+  // An adapter that was tuned with a template of its own brings it along.
+  if (settings.adapter && fs::is_regular_file(given / kTemplate))
+    settings.files[kTemplate] = settings_bytes(given / kTemplate);
   const int64_t vocabulary = settings.config.vocabulary;
   if (settings.files.contains(kGenerationConfig)) {
     read_settings_object(folder / kGenerationConfig, [&](const json& object) {

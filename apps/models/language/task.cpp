@@ -196,7 +196,12 @@ class LanguageTask : public Task {
   }
 
   void open_data() {
-    const bool holds_out = options_.test_data.empty();
+    const bool holds_out = options_.test_data.empty() && options_.table.holdout != 0;
+    if (std::filesystem::path(options_.data).extension() == ".json") {
+      tell_on_rank_zero(options_.data +
+                        " is read as plain text, braces and keys included. For rows, save one "
+                        "object a line, as .jsonl");
+    }
     if (has_lines(options_.data)) {
       const std::shared_ptr<TextRows> rows = open_rows(options_.data);
       if (holds_out) test_set = rows->hold_out_tail(options_.until_best ? 1 : 0);
@@ -208,7 +213,7 @@ class LanguageTask : public Task {
     }
     if (has_lines(options_.test_data)) {
       test_set = open_rows(options_.test_data);
-    } else if (!holds_out) {
+    } else if (!options_.test_data.empty()) {
       test_set = open_windows(options_.test_data, 1);
     }
     if (options_.init.empty() && settings_.config.vocabulary > settings_.tokenizer->size()) {
@@ -307,7 +312,10 @@ std::unique_ptr<Task> make_language_task(const TaskOptions& options) {
   if (options.channels) refuse("--channels is for cnn, not {}", options.model);
   if (options.kv_heads && options.model != "llama") refuse("--kv-heads is for llama, not gpt");
   if (!options.target.empty()) refuse("--target is for tables, and {} takes text", options.model);
-  if (options.table != table::Options{})
+  if (options.table.holdout.value_or(0) != 0)
+    refuse("{} holds out the end of its data, or --test-data. --holdout can only be 0, for none",
+           options.model);
+  if (options.table != table::Options{.holdout = options.table.holdout})
     refuse("the flags for tables do not apply to {}", options.model);
   return std::make_unique<LanguageTask>(options);
 }

@@ -64,16 +64,20 @@ ResNetWeights::ResNetWeights(const std::filesystem::path& path)
         "would take these weights for {}",
         path.string(), table::shown(config->architecture), architecture_of(spec_));
   }
+  if (config) classes_ = config->classes;
 }
 
-std::vector<std::string> ResNetWeights::load_into(nn::Module& model) const {
+std::vector<std::string> ResNetWeights::load_into(nn::Module& model,
+                                                  const std::vector<std::string>& classes) const {
   const NamedTensors own = model.state_dict();
   NamedTensors fitted = tensors_;
   std::vector<std::string> notices;
-  if (const int64_t outputs = own["fc.bias"].numel(); outputs != spec_.outputs) {
+  const bool names_differ = !classes.empty() && !classes_.empty() && classes != classes_;
+  if (const int64_t outputs = own["fc.bias"].numel(); outputs != spec_.outputs || names_differ) {
     for (const char* name : {"fc.weight", "fc.bias"}) fitted.set(name, own[name].detach());
-    notices.push_back(fmt::format("{} has a head for {} classes, so a new one is made for {}",
-                                  path_.string(), spec_.outputs, outputs));
+    notices.push_back(fmt::format("{} has a head for {} classes{}, so a new one is made for {}",
+                                  path_.string(), spec_.outputs,
+                                  names_differ ? " of other names" : "", outputs));
   }
   if (own["conv1.weight"].size(1) == 1 && spec_.input[0] == 3) {
     fitted.set("conv1.weight", sum(tensors_["conv1.weight"], 1, true));

@@ -17,14 +17,16 @@ class ResNetWeights {
   // The model that they fit as they are. Its input has the right channels, and no more is known.
   const ModelSpec& spec() const { return spec_; }
 
-  // `model` may have been made for other outputs, and then keeps its own head, or for grey images.
-  // Returns a notice for each such change.
-  std::vector<std::string> load_into(nn::Module& model) const;
+  // `model` may have been made for other outputs or `classes`, and then keeps its own head, or for
+  // grey images. Returns a notice for each such change.
+  std::vector<std::string> load_into(nn::Module& model,
+                                     const std::vector<std::string>& classes = {}) const;
 
  private:
   std::filesystem::path path_;
   NamedTensors tensors_;
   ModelSpec spec_;
+  std::vector<std::string> classes_;  // Empty unless a config.json names them.
 };
 
 }  // namespace lockstep::apps
