@@ -17,6 +17,10 @@ macro(lockstep_cpu_variant name)
   target_compile_definitions(lockstep_${name} PRIVATE
     LOCKSTEP_VARIANT=${name} Eigen=Eigen_lockstep_${name} EIGEN_FAST_MATH=0 EIGEN_NO_IO)
   target_compile_options(lockstep_${name} PRIVATE -O2 -Wno-ignored-attributes ${ARGN})
+  # Each variant takes minutes to compile with UBSan, and one has all of the source.
+  if(LOCKSTEP_SANITIZE MATCHES undefined AND NOT ${name} STREQUAL baseline)
+    target_compile_options(lockstep_${name} PRIVATE -fno-sanitize=undefined)
+  endif()
   list(APPEND objects $<TARGET_OBJECTS:lockstep_${name}>)
 endmacro()
 
