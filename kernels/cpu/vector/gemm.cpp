@@ -6,6 +6,7 @@ namespace {
 
 // A block of the right matrix takes about 256 KiB, for L2. A strip of the left one stays in L1.
 constexpr int64_t kBlockDepth = 272, kBlockColumns = 256, kBlockRows = 8 * kTileRows;
+constexpr int64_t kFloatsAhead = 1024;  // The processor's own prefetching stops at each page.
 constexpr int64_t kMultiplyAddsPerElement = 8;  // To compare a product's cost with kGrain.
 
 float* advanced(float* pointer, int64_t offset) {
@@ -63,6 +64,25 @@ LOCKSTEP_INLINE Strided operand(const Matrix& matrix, DType dtype, int64_t index
   return matrix.transposed ? stored.transposed() : stored;
 }
 
+// One row by a linear layer's weights, as for each token of a generated text. Memory sets the pace,
+// so the weights are read once and in order, not packed.
+void multiply_row(int64_t columns, int64_t depth, const float* row, const Strided& b,
+                  const Destination& c, float* gelu) {
+  each_stretch(columns, depth, [&](int64_t first, int64_t count) {
+    for (int64_t j = first; j < first + count; ++j) {
+      const float* weights = b.from(0, j).data;
+      float sum = sum_over(depth, [=](int64_t k, auto lanes) LOCKSTEP_LOOP {
+        __builtin_prefetch(weights + k + kFloatsAhead);
+        return lanes.get(row + k) * lanes.get(weights + k);
+      });
+      if (c.accumulate) sum = c.data[j] + sum;
+      if (c.bias != nullptr) sum += c.bias[j];
+      c.data[j] = c.relu ? op::Relu::value(sum, 0) : sum;
+    }
+    if (gelu != nullptr) apply_gelu(1, count, c.from(0, first), gelu + first);
+  });
+}
+
 void multiply_one(const Gemm& product, int64_t index) {
   const int64_t m = product.m, n = product.n, k = product.k;
   float* wide = product.operands == DType::bf16 ? scratch(Scratch::shared, (m + n) * k) : nullptr;
@@ -73,7 +93,9 @@ void multiply_one(const Gemm& product, int64_t index) {
   float* gelu = product.activation == Activation::gelu_tanh ? out : nullptr;
   const Destination c{before != nullptr ? before : out, n, product.c.accumulate,
                       product.activation == Activation::relu, product.bias};
-  if (m > n) {
+  if (m == 1 && a.column_step == 1 && b.row_step == 1) {
+    multiply_row(n, k, a.data, b, c, gelu);
+  } else if (m > n) {
     parallel_for(divide_up(m, kTileRows), kTileRows * n * k / kMultiplyAddsPerElement,
                  [&](int64_t begin, int64_t end) {
                    const int64_t row = begin * kTileRows;
