@@ -90,6 +90,12 @@ uint64_t other_functions(const dist::ProcessGroup&) {
                           pow(size, 0.3), pow(x, -3), log_softmax(x), sum(x), sequence}) {
     hash.add(y);
   }
+  hash.add(linear(x[0].slice(0, 0, 1), x[1]));  // One row, as in generation.
+  const Tensor images = randn({2, 70, 5, 5}).requires_grad_();
+  const Tensor filters = randn({131, 70, 3, 3}).requires_grad_();
+  const Tensor maps = conv2d(images, filters, {}, {.padding = 1});  // Winograd's wide form.
+  sum(maps * maps).backward();
+  for (const Tensor& y : {maps, images.grad(), filters.grad()}) hash.add(y);
   return hash.state;
 }
 
@@ -101,7 +107,7 @@ struct Pinned {
 constexpr Pinned kPinned[] = {{"mlp", classify<apps::Mlp>, 0x0029b5f0eab6f60f},
                               {"cnn", classify<apps::Cnn>, 0xc0bc19d41e215375},
                               {"gpt", predict_tokens, 0x266f59e3298bca6c},
-                              {"functions", other_functions, 0x4b7cdc9062c87ff2}};
+                              {"functions", other_functions, 0x36117a0c23104385}};
 
 }  // namespace
 

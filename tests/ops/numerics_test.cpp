@@ -187,9 +187,53 @@ TEST_P(Numerics, NoOpHidesANaN) {
   EXPECT_EQ(argmax(x.flatten(), 0).item<int64_t>(), 1);
 }
 
-// The shapes are those for which the CPU takes Winograd's method.
-TEST_P(Numerics, AWildPixelReachesOnlyTheWindowsThatHoldIt) {
-  const Tensor weight = scattered({16, 16, 3, 3}, 1) / 12, calm = scattered({2, 16, 9, 10}, 2);
+// Winograd's method for many channels, against nine convolutions of one tap each. The sizes leave
+// a part of a block, and need two runs of images.
+TEST_P(Numerics, WideFiltersAreTheSumOfTheirTaps) {
+  if (test_device() != Device::cpu) GTEST_SKIP() << "only the CPU has that method";
+  const int threads = num_threads();
+  for (const auto& [batch, padding] :
+       {std::pair<int64_t, int64_t>{25, 1}, {2, 0}, {1, 2}, {0, 1}}) {
+    const auto results = [&, batch = batch, padding = padding](bool by_taps) {
+      const Tensor x = scattered({batch, 70, 7, 9}, 1).requires_grad_();
+      const Tensor weight = (scattered({131, 70, 3, 3}, 2) / 25).requires_grad_();
+      const Tensor bias = scattered({131}, 3),
+                   padded = F::pad(x, {padding, padding, padding, padding});
+      Tensor y =
+          by_taps ? bias.reshape({131, 1, 1}) : conv2d(x, weight, bias, {.padding = padding});
+      for (int64_t tap = 0; by_taps && tap < 9; ++tap) {
+        const int64_t i = tap / 3, j = tap % 3;
+        y = y + conv2d(padded.slice(2, i, i + 5 + 2 * padding).slice(3, j, j + 7 + 2 * padding),
+                       weight.slice(2, i, i + 1).slice(3, j, j + 1));
+      }
+      // Gradients that are there already must be added to.
+      (sum(y * scattered(y.shape(), 4)) / 10 + sum(x) + sum(weight)).backward();
+      return std::array{y.detach(), x.grad(), weight.grad()};
+    };
+    set_num_threads(1);
+    const auto got = results(false), want = results(true);
+    set_num_threads(3);
+    const auto threaded = results(false);
+    for (size_t i = 0; i < got.size(); ++i) {
+      EXPECT_TRUE(close(got[i], want[i], 5e-5)) << "result " << i << " of " << batch << " images";
+      EXPECT_TRUE(same_bits(threaded[i], got[i]));
+    }
+  }
+  set_num_threads(threads);
+}
+
+TEST_P(Numerics, OneRowOfALinearLayerIsAsAmongOthers) {
+  const Tensor x = scattered({2, 1100}, 1), weight = scattered({45, 1100}, 2) / 33,
+               bias = scattered({45}, 3);
+  for (const Activation fused : {Activation::none, Activation::relu, Activation::gelu_tanh}) {
+    EXPECT_TRUE(close(linear(x.slice(0, 1, 2), weight, bias, fused),
+                      linear(x, weight, bias, fused).slice(0, 1, 2), 1e-5));
+  }
+}
+
+void expect_wild_pixels_to_stay_near(int64_t channels) {
+  const Tensor weight = scattered({channels, channels, 3, 3}, 1) / (3 * std::sqrt(channels));
+  const Tensor calm = scattered({2, channels, 9, 10}, 2);
   const auto convolve = [&](const Tensor& x) { return conv2d(x, weight, {}, {.padding = 1}); };
   const auto carry_back = [&](const Tensor& dy) {
     const Tensor x = calm.clone().requires_grad_();
@@ -209,6 +253,12 @@ TEST_P(Numerics, AWildPixelReachesOnlyTheWindowsThatHoldIt) {
       EXPECT_FALSE(std::abs(got[1][0][5][2].item()) < 10) << value;
     }
   }
+}
+
+// The shapes are those for which the CPU takes each form of Winograd's method.
+TEST_P(Numerics, AWildPixelReachesOnlyTheWindowsThatHoldIt) {
+  expect_wild_pixels_to_stay_near(16);
+  if (test_device() == Device::cpu) expect_wild_pixels_to_stay_near(96);
 }
 
 }  // namespace

@@ -19,5 +19,11 @@ void forward(const Conv& shape, const float* x, const float* weight, const float
 void backward(const Conv& shape, const float* x, const float* weight, const float* dy, Output dx,
               Output dweight);
 
+// What those two call for many channels.
+void wide_forward(const Conv& shape, const float* x, const float* weight, const float* bias,
+                  Activation activation, float* y);
+void wide_backward(const Conv& shape, const float* x, const float* weight, const float* dy,
+                   Output dx, Output dweight);
+
 }  // namespace winograd
 }  // namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT
