@@ -4,15 +4,15 @@
 #include <utility>
 
 namespace lockstep::dist::detail {
-namespace {
 
-// A small first bucket starts the wire early. Later ones are larger, to spread the cost of a call.
-double bucket_bytes(const ProcessGroup& group, size_t bucket) {
-  const double by_default = bucket == 0 ? 1 : group.device() == Device::cpu ? 4 : 25;
-  return group.info().settings.bucket_mb.value_or(by_default) * (1 << 20);
+// The last bucket cannot hide behind backward, so on the CPU none is a large part of the whole. A
+// GPU's calls cost more: it starts the wire with a small bucket, and then sends large ones.
+double bucket_bytes(const ProcessGroup& group, const GradientBuffer& buffer, bool is_first) {
+  const double mib = static_cast<double>(buffer.gradients().nbytes()) / (1 << 20);
+  const double on_gpu = is_first ? 1 : 25;
+  const double usual = group.device() == Device::cpu ? std::clamp(mib / 32, 0.25, 4.0) : on_gpu;
+  return group.info().settings.bucket_mb.value_or(usual) * (1 << 20);
 }
-
-}  // namespace
 
 thread_local const Buckets::Pass* Buckets::running_pass_ = nullptr;
 
@@ -38,7 +38,8 @@ void Buckets::cut_buckets() {
     ++members;
     const int64_t end = total_.end_of(i);
     const auto count = static_cast<size_t>(end - begin);
-    if (i > 0 && static_cast<double>(count * sizeof(float)) < bucket_bytes(group_, buckets_.size()))
+    if (i > 0 &&
+        static_cast<double>(count * sizeof(float)) < bucket_bytes(group_, total_, buckets_.empty()))
       continue;
     buckets_.push_back({total_.slice(begin, i > 0 ? end : total_.size()), count, members});
     begin = end;

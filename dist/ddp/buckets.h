@@ -10,6 +10,10 @@
 
 namespace lockstep::dist::detail {
 
+// A bucket closes once it holds so much. That may decide the order of a sum, so it depends on no
+// measurement.
+double bucket_bytes(const ProcessGroup& group, const GradientBuffer& buffer, bool is_first = false);
+
 // Sums gradients over the ranks while the backward pass still runs. LossWeight builds the classic
 // loop on it, and BucketSum a Trainer's step.
 //

@@ -17,6 +17,10 @@ class SumTree {
     int64_t begin, end;
   };
 
+  static int64_t leaves_in(int64_t rows, int64_t micro_batch) {
+    return (rows + micro_batch - 1) / micro_batch;
+  }
+
   explicit SumTree(int64_t leaves) : leaves_(leaves) {}
   const std::vector<Subtree>& subtrees() const { return stack_; }
 
