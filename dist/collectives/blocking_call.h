@@ -8,17 +8,23 @@ namespace lockstep::dist::detail {
 class BlockingCall {
  public:
   BlockingCall() = default;
-  ~BlockingCall() { total_ns_ += activity::now_ns() - began_ns_; }
+  ~BlockingCall() {
+    if (began_ns_ != 0) total_ns_ += activity::now_ns() - began_ns_;
+  }
   BlockingCall(const BlockingCall&) = delete;
   BlockingCall& operator=(const BlockingCall&) = delete;
 
   // A clock that stands still while this thread is in such calls.
-  static int64_t busy_ns() { return activity::now_ns() - total_ns_; }
+  static int64_t busy_ns() {
+    is_read_ = true;
+    return activity::now_ns() - total_ns_;
+  }
 
  private:
   static inline thread_local int64_t total_ns_ = 0;
+  static inline thread_local bool is_read_ = false;  // Until then, short calls save the time.
   const activity::Span span_{{activity::Event::Kind::call, "waiting"}};
-  const int64_t began_ns_ = activity::now_ns();
+  const int64_t began_ns_ = is_read_ ? activity::now_ns() : 0;
 };
 
 }  // namespace lockstep::dist::detail

@@ -17,9 +17,12 @@ constexpr size_t kSlotBytes = 32 << 10;
 
 struct alignas(64) Slot {
   // The slot's number in the stream, from 1, above the size of its contents. It shares a cache line
-  // with the frame's header, so a reader learns of both with one miss.
+  // with the frame's header, and with a very short payload, so a reader gets all with one miss.
   std::atomic<uint64_t> label;
-  alignas(32) std::byte data[32 + kSlotBytes];
+  std::byte room[24 + 32 + kSlotBytes];
+
+  // A longer payload starts at a cache line.
+  std::byte* contents(size_t size) { return room + 24 * static_cast<size_t>(size > 56); }
 };
 
 struct SlotRing {
@@ -54,8 +57,9 @@ class ShmLink final : public Link {
     if (!has_room()) return nothing_unless_lost();
     Slot& slot = out_.slots[written_ % kSlots];
     payload = payload.first(std::min(payload.size(), kSlotBytes));
-    std::copy(payload.begin(), payload.end(), std::copy(header.begin(), header.end(), slot.data));
     const size_t size = header.size() + payload.size();
+    std::byte* const start = slot.contents(size);
+    std::copy_n(payload.data(), payload.size(), std::copy_n(header.data(), header.size(), start));
     slot.label.store(uint64_t{++written_} << 32 | size);
     wake_peer();
     return size;
@@ -102,10 +106,11 @@ class ShmLink final : public Link {
   }
 
   bool open_next_slot() {
-    const Slot& slot = in_.slots[consumed_ % kSlots];
+    Slot& slot = in_.slots[consumed_ % kSlots];
     const uint64_t label = slot.label.load();
     if (label >> 32 != uint32_t{consumed_ + 1}) return false;
-    unread_ = ByteSpan(slot.data, std::min<size_t>(label & UINT32_MAX, sizeof slot.data));
+    const size_t size = std::min<size_t>(label & UINT32_MAX, 32 + kSlotBytes);
+    unread_ = ByteSpan(slot.contents(size), size);
     return true;
   }
 
