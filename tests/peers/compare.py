@@ -21,18 +21,26 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-MODELS = ["toy", "mlp", "cnn", "gpt"]
-SHAPES = [(1, 1), (2, 1), (1, 2)]  # ranks, threads
+MODELS = ["toy", "mlp", "cnn", "gpt", "resnet", "llama"]
+SHAPES = ["1x1", "2x1", "1x2"]  # Ranks by threads.
+MICRO_BATCHES = {"toy": 5, "mlp": 16, "cnn": 16, "gpt": 2, "resnet": 8, "llama": 2}  # Four a rank.
+AVX2_ONLY = {"LOCKSTEP_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2",
+             "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}  # fmt: skip
 # Without these, glibc hands PyTorch's large tensors back to the system at every step.
 TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 MPI_TRANSPORTS = {"tcp": "self,tcp --mca btl_tcp_if_include lo", "shm": "self,vader"}
 PROGRAMS = {  # What each part runs.
     "launch": ["toy_ddp"],
     "steps": ["lockstep"],
+    "compile": ["lockstep"],
     "costs": ["lockstep"],
+    "link": ["lockstep"],
+    "generation": ["lockstep"],
     "allreduce": ["lockstep", "mpi_peer"],
     "matmul": ["matmul_peer"],
 }
+PACKAGES = {"launch": ["torch"], "steps": ["torchvision"], "compile": ["torchvision"],
+            "link": ["torch"], "generation": ["torch", "gguf", "safetensors"]}  # fmt: skip
 
 Result = dict[str, Any]
 
@@ -111,7 +119,7 @@ class Comparison:
         command = [self.lockstep, "bench", "step", model, "--device", "cpu", "--nproc", ranks]
         return run([*command, "--threads", threads, "--seconds", self.args.seconds, *flags])[0]
 
-    def pytorch(self, model: str, ranks: int, threads: int) -> Result:
+    def pytorch(self, model: str, ranks: int, threads: int, *flags: object) -> Result:
         command: list[object] = [sys.executable]
         if ranks > 1:
             # The batch policy keeps gloo's threads from preempting the ranks.
@@ -119,7 +127,9 @@ class Comparison:
             command += ["-m", "torch.distributed.run", "--nproc-per-node", ranks]
             command += ["--master-addr", "127.0.0.1"]
         command += [HERE / "torch_peer.py", "step", model, "--pool-first", "--threads", threads]
-        return run([*command, "--seconds", self.args.seconds], TUNED_MALLOC)[0]
+        if model in self.args.compiled:
+            command.append("--compile")
+        return run([*command, "--seconds", self.args.seconds, *flags], TUNED_MALLOC)[0]
 
     def launch(self) -> None:
         def timed(command: list[object], repeats: int) -> float:
@@ -141,33 +151,68 @@ class Comparison:
     def steps(self) -> None:
         heading("Step", "Ranks x threads", "Lockstep, ms", "PyTorch, ms", "Speed-up",
                 "Lockstep, MiB", "PyTorch, MiB", "Memory")  # fmt: skip
-        scaling = []
+        scaling, shapes = [], [tuple(map(int, shape.split("x"))) for shape in self.args.shapes]
         for model in self.args.models:
             # Each round has all of a model's runs, so that its rows can be compared too.
             engines = (self.ours, partial(with_second_try, self.pytorch))
-            sides = (partial(engine, model, *shape) for engine in engines for shape in SHAPES)
+            sides = (partial(engine, model, *shape) for engine in engines for shape in shapes)
             results = interleave(self.args.rounds, *sides)
-            ours = dict(zip(SHAPES, results[: len(SHAPES)], strict=True))
-            theirs = dict(zip(SHAPES, results[len(SHAPES) :], strict=True))
-            for shape in SHAPES:
+            ours = dict(zip(shapes, results[: len(shapes)], strict=True))
+            theirs = dict(zip(shapes, results[len(shapes) :], strict=True))
+            for shape in shapes:
                 pair = ours[shape], theirs[shape]
                 a, b = map(column, pair)
                 memory = [statistics.median(column(side, "peak_rss_mib")) for side in pair]
                 row(model, "{} x {}".format(*shape), middle(a), middle(b), ratio(b, a),
                     *map(figure, memory), f"1/{memory[1] / memory[0]:.1f}")  # fmt: skip
-            gains = (ratio(column(side[1, 1]), column(side[2, 1]), 2) for side in (ours, theirs))
-            scaling.append((model, *gains))
+            if (1, 1) in shapes and (2, 1) in shapes:
+                gains = (ratio(column(s[1, 1]), column(s[2, 1]), 2) for s in (ours, theirs))
+                scaling.append((model, *gains))
         heading("Samples per second, 2 ranks over 1", "Lockstep", "PyTorch")
         for cells in scaling:
             row(*cells)
 
+    def compile(self) -> None:
+        heading("One thread", "Lockstep, ms", "PyTorch", "torch.compile", "Over the faster")
+        for model in self.args.models:
+            peers = (partial(self.pytorch, model, 1, 1, f"--{no}compile") for no in ("no-", ""))
+            sides = interleave(self.args.rounds, partial(self.ours, model, 1, 1), *peers)
+            ours, eager, compiled = map(column, sides)
+            faster = min(eager, compiled, key=statistics.median)
+            row(model, middle(ours), middle(eager), middle(compiled), ratio(faster, ours))
+
+    def link(self) -> None:
+        """At the rate at which gpt's gradients take 0.6 of a step on the free link."""
+        ours = [self.lockstep, "bench", "step", "gpt", "--device", "cpu", "--backend", "tcp"]
+        exact = [*ours, "--exact", "--micro-batch", MICRO_BATCHES["gpt"]]
+        theirs = ["chrt", "-b", 0, sys.executable, HERE / "torch_peer.py", "step", "gpt"]
+
+        def on_link(rate: str, command: list[Any]) -> Result:
+            flags = ["--threads", 1, "--seconds", self.args.seconds]
+            return run([HERE / "slow_link.sh", rate, *command, *flags], TUNED_MALLOC)[0]
+
+        free = on_link("none", ours)
+        rate = f"{32 * free['parameters'] / (0.6 * free['median_ms']) / 1e3:.0f}mbit"
+        heading(f"gpt, 2 ranks, {rate}", "Free link, ms", "Slow link, ms", "Slow over free")
+        commands = {"Lockstep": ours, "Lockstep, exact": exact, "PyTorch": theirs}
+        sides = (partial(with_second_try, on_link, speed, command)
+                 for command in commands.values() for speed in ("none", rate))  # fmt: skip
+        times = list(map(column, interleave(self.args.rounds, *sides)))
+        for name, fast, slow in zip(commands, times[::2], times[1::2], strict=True):
+            row(name, middle(fast), middle(slow), ratio(slow, fast))
+
+    def generation(self) -> None:
+        command = [sys.executable, HERE / "compare_generation.py", self.args.llama]
+        print(execute([*command, "--bin", self.args.bin, "--rounds", self.args.rounds]).stdout)
+
     def real_run_over_its_steps(self, model: str, bench: Result) -> float:
         """From the summary of `lockstep train`: rank 0's time, over that without the time between
         steps, in which it loads and logs."""
-        steps = max(10, round(1e3 * self.args.seconds / bench["median_ms"]))
+        steps = max(4, round(1e3 * self.args.seconds / bench["median_ms"]))
         with tempfile.TemporaryDirectory() as out:
             command = [self.lockstep, "train", model, "--data", "synthetic", "--device", "cpu"]
             command += ["--nproc", 2, "--threads", 1, "--batch", bench["batch"], "--out", out]
+            command += ["--image-size", 128] if model == "resnet" else []
             summary = execute([*command, "--steps", steps, "--eval-every", steps]).stderr
         line = next(line for line in summary.splitlines() if line.startswith("  rank 0 "))
         loading, *within, other = map(float, line.split()[2:])
@@ -176,14 +221,15 @@ class Comparison:
     def costs(self) -> None:
         heading("Step time, 2 ranks", "Exact mode over ordinary", "With loading and logging")
         for model in self.args.models:
-            micro = ("--micro-batch", {"toy": 5, "gpt": 2}.get(model, 16))
+            micro = ["--micro-batch", MICRO_BATCHES[model]]
+            micro += ["--bn-group", MICRO_BATCHES[model]] if model == "resnet" else []
             ordinary, exact = interleave(
                 self.args.rounds,
                 partial(self.ours, model, 2, 1, *micro),
                 partial(self.ours, model, 2, 1, *micro, "--exact"),
             )
-            real = [self.real_run_over_its_steps(model, bench) for bench in ordinary]
-            row(model, ratio(column(exact), column(ordinary)), with_spread(real))
+            real = self.real_run_over_its_steps(model, ordinary[0])
+            row(model, ratio(column(exact), column(ordinary)), f"{figure(real)}x")
 
     def allreduce(self) -> None:
         heading(
@@ -209,12 +255,17 @@ class Comparison:
             row(results[0]["shape"], *map(middle, rates), ratio(rates[0], rates[1]))
 
 
-def obstacle(part: str, folder: Path) -> str | None:
+def obstacle(part: str, args: argparse.Namespace) -> str | None:
     for program in PROGRAMS[part]:
-        if not (folder / program).exists():
-            return f"there is no {folder / program}, which ./dev bench builds"
-    if part in ("launch", "steps") and importlib.util.find_spec("torch") is None:
-        return f"{sys.executable} has no torch; run PYTHON=venv/bin/python ./dev bench"
+        if not (args.bin / program).exists():
+            return f"there is no {args.bin / program}, which ./dev bench builds"
+    for package in PACKAGES.get(part, []):
+        if importlib.util.find_spec(package) is None:
+            return f"{sys.executable} has no {package}; run PYTHON=venv/bin/python ./dev bench"
+    if part == "link" and (os.geteuid() != 0 or not shutil.which("tc")):
+        return "network namespaces need root and iproute2"
+    if part == "generation" and not (args.llama and shutil.which("llama-bench")):
+        return "it needs --llama FOLDER, and llama.cpp's llama-bench on the PATH"
     if part == "allreduce" and not shutil.which("mpirun"):
         return "Open MPI's mpirun is not on the PATH"
     return None
@@ -224,6 +275,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    parser.add_argument("--compiled", nargs="+", choices=MODELS, default=[],
+                        help="the models whose peer is torch.compile")  # fmt: skip
+    parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
+    parser.add_argument("--llama", type=Path, help="a folder such as SmolLM2-135M's, to generate")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each timing of steps")
     parser.add_argument("--bin", type=Path, default=HERE.parents[1] / "build" / "bin")
@@ -231,7 +287,9 @@ def main() -> None:
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, but is {args.rounds}")
     args.bin = args.bin.resolve()
-    obstacles = {part: obstacle(part, args.bin) for part in args.parts}
+    if args.avx2:
+        os.environ.update(AVX2_ONLY)
+    obstacles = {part: obstacle(part, args) for part in args.parts}
     for part, reason in obstacles.items():
         if reason:
             print(f"Skipping {part}: {reason}.", file=sys.stderr)

@@ -101,9 +101,9 @@ void bench_step(const BenchStepFlags& flags) {
   };
 
   const double first_ms = time_steps(step, 1).front();
-  std::vector<float> times = time_steps(step, 3);
-  times = time_steps(step, steps_to_fill(flags.seconds / 10, times, 2, group));
-  const int64_t count = steps_to_fill(flags.seconds, times, 10, group);
+  std::vector<float> times = time_steps(step, 2);
+  times = time_steps(step, steps_to_fill(flags.seconds / 10, times, 1, group));
+  const int64_t count = steps_to_fill(flags.seconds, times, 4, group);
   const int64_t allocations = memory_stats(group.device()).system_allocations;
   times = time_steps(step, count);
   const MemoryStats memory = memory_stats(group.device());
