@@ -84,6 +84,7 @@ Panels pack(const Strided& b, int64_t depth, int64_t columns, float* memory) {
       const float* from = b.from(k, 0).data;
       float* to = memory + k * row_step;
       each_vector(columns, [&](uint64_t j, auto lanes) LOCKSTEP_LOOP {
+        __builtin_prefetch(from + 4 * b.row_step + j);  // Rows may lie pages apart.
         store(to + j / kPanel * panel_step + j % kPanel, lanes.get(from + j));
       });
     }
