@@ -55,6 +55,7 @@ lockstep_app_code(app_main OBJECT commands/main.cpp)
 add_executable(lockstep_command)
 target_link_libraries(lockstep_command PRIVATE app_main ${app_libraries} lockstep)
 set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep)
+add_subdirectory(course)
 
 # One-file programs, which need none of the command's code.
 file(GLOB programs CONFIGURE_DEPENDS toy_ddp.cpp lessons/*.cpp examples/*.cpp)

@@ -14,11 +14,14 @@ target_link_libraries(lockstep PRIVATE
 set(exported lockstep)
 set(config_dependencies "find_dependency(Threads)\n")
 set(pc_libraries -llockstep)
+set(build_links "")
 macro(lockstep_installed_dependency target package pc_module deb_package)
   if("${target}" MATCHES "^lockstep_")
     list(APPEND exported ${target})
     list(APPEND pc_libraries -l${target})
+    list(APPEND build_links $<TARGET_FILE:${target}>)
   else()
+    list(APPEND build_links ${target})
     string(APPEND config_dependencies "find_dependency(${package})\n")
     string(APPEND pc_requires " ${pc_module}")
     list(APPEND deb_depends ${deb_package})
@@ -37,6 +40,7 @@ if(TARGET lockstep_cuda)
          links "${links}")
   set_target_properties(lockstep PROPERTIES INTERFACE_LINK_LIBRARIES "${links}")
   list(APPEND pc_libraries -llockstep_cudart -lrt)
+  list(APPEND build_links ${cudart} rt)
 endif()
 
 install(TARGETS ${exported} EXPORT lockstep-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
@@ -48,6 +52,7 @@ endforeach()
 install(FILES dist/lockstep.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep)
 if(LOCKSTEP_APPS)
   install(TARGETS lockstep_command toy_ddp)
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/share/lockstep DESTINATION share USE_SOURCE_PERMISSIONS)
 endif()
 install(CODE "set(manual_root [[${PROJECT_SOURCE_DIR}]])
               set(manual_folder [[${CMAKE_INSTALL_DOCDIR}]])")
@@ -64,6 +69,24 @@ write_basic_package_version_file(${generated}/lockstep-config-version.cmake
                                  COMPATIBILITY SameMajorVersion)
 install(FILES ${generated}/lockstep-config.cmake ${generated}/lockstep-config-version.cmake
         DESTINATION ${config_folder})
+
+# find_package also takes the build folder, for the library alone.
+list(APPEND build_links Threads::Threads ${CMAKE_DL_LIBS})
+string(CONFIGURE [[
+include(CMakeFindDependencyMacro)
+@config_dependencies@if(NOT TARGET lockstep::lockstep)
+  add_library(lockstep::lockstep STATIC IMPORTED)
+  set_target_properties(lockstep::lockstep PROPERTIES
+    IMPORTED_LOCATION "$<TARGET_FILE:lockstep>"
+    INTERFACE_COMPILE_FEATURES cxx_std_20
+    INTERFACE_INCLUDE_DIRECTORIES "@LOCKSTEP_INCLUDE_DIR@"
+    INTERFACE_LINK_LIBRARIES "@build_links@")
+endif()
+]] build_config @ONLY)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CONFIGURATION_TYPES)
+  file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/lockstep-config.cmake CONTENT "${build_config}")
+  file(COPY ${generated}/lockstep-config-version.cmake DESTINATION ${PROJECT_BINARY_DIR})
+endif()
 
 # Relative to the file itself, so that an installed tree can be moved.
 file(RELATIVE_PATH pc_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})

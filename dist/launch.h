@@ -24,6 +24,9 @@ std::optional<int> launch(int nproc, char** argv);
 // Whether this process was given a rank: by Lockstep, torchrun, mpirun, srun, or by hand.
 bool under_launcher();
 
+// The file of this program, given argv[0], with links followed.
+std::filesystem::path own_program(const char* invoked_as);
+
 // For main's catch block: tells the user, and returns the exit code (2 for an InputError, else 1).
 // Under Lockstep's launcher, an error that all ranks meet is shown once.
 int report_error(const std::exception& error);

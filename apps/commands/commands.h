@@ -7,6 +7,7 @@ namespace lockstep::apps {
 
 void add_run(cli::Command& parent);
 void add_doctor(cli::Command& parent);
+void add_course(cli::Command& parent, const char* invoked_as);
 void add_predict(cli::Command& parent);
 void add_explain(cli::Command& parent);
 void add_train(cli::Command& parent);

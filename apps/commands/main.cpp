@@ -12,6 +12,7 @@ int main(int argc, char** argv) {
   add_bench_step(bench);
   add_bench_allreduce(bench);
   add_doctor(command);
+  add_course(command, argv[0]);
 
   return command.main(argc, argv);
 }

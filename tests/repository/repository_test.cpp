@@ -147,13 +147,13 @@ TEST(Folders, OfDistIncludeOnlyEarlierOnes) {
 }
 
 TEST(Folders, OfAppsIncludeOnlyEarlierOnes) {
-  expect_order("apps", {"cli", "data", "models", "commands", "lessons", "examples"},
+  expect_order("apps", {"cli", "data", "models", "commands", "lessons", "course", "examples"},
                {{"apps.h", "models"}, {"toy_ddp.cpp", "examples"}});
 }
 
 // Standard C++ headers have no ending, and the libraries that we use are few.
 bool is_system_header(const std::string& name) {
-  for (const char* start : {"lockstep/", "apps/", "fmt/", "nlohmann/", "CLI/", "Eigen/",
+  for (const char* start : {"lockstep/", "apps/", "checks/", "fmt/", "nlohmann/", "CLI/", "Eigen/",
                             "unsupported/Eigen/", "cuda", "cublas", "cudnn", "instruction_twins"}) {
     if (name.starts_with(start)) return false;
   }

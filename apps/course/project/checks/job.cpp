@@ -1,0 +1,168 @@
+#include "checks/job.h"
+
+#include <lockstep/dist/launch.h>
+#include <lockstep/kernels/os.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <ctime>
+#include <random>
+#include <thread>
+
+namespace course {
+namespace {
+
+// Of the processor's time, which a busy machine does not use up.
+constexpr int kMostCpuSeconds = 3;
+constexpr std::chrono::seconds kLongestCase{60};
+
+std::filesystem::path job_folder(const Case& task) { return task.folder / "job"; }
+
+std::filesystem::path results_path(const Case& task, int rank) {
+  return job_folder(task) / text("results", rank);
+}
+
+bool has_failed(const std::vector<Entry>& journal) {
+  return std::any_of(journal.begin(), journal.end(),
+                     [](const Entry& entry) { return entry.kind > Entry::done; });
+}
+
+// Ends this rank once the outcome is certain. Until then even a rank that has returned stays, so
+// that the others go as far as they can.
+[[noreturn]] void watch_job(const Case& task, Journal& journal) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = Clock::now();
+  while (true) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(5) + (Clock::now() - start) / 8);
+    const Journals journals = read_journals(job_folder(task), task.ranks);
+    const Replay played = replay(journals);
+    if (played.finished || !played.fault.empty()) break;
+    if (std::any_of(journals.begin(), journals.end(), has_failed)) break;
+    if (std::clock() / CLOCKS_PER_SEC >= kMostCpuSeconds) {
+      journal.write(
+          {.kind = Entry::mistake,
+           .text = with_cause(text("It is still computing after ", kMostCpuSeconds, " s."),
+                              "a loop that never ends, or a recursion that does the "
+                              "same work again and again.")});
+      break;
+    }
+    if (Clock::now() - start > kLongestCase) {
+      journal.write({.kind = Entry::lost,
+                     .text = text("It has not finished in ", kLongestCase.count(), " s.")});
+      break;
+    }
+  }
+  std::fflush(nullptr);
+  std::_Exit(0);  // The program's thread may be in a call that will never return.
+}
+
+void require_all_waited_for(const std::vector<Entry>& journal) {
+  for (const Entry& started : journal) {
+    const auto is_its_wait = [&](const Entry& entry) {
+      return entry.kind == Entry::wait && entry.number == started.number;
+    };
+    if (started.kind != Entry::collective) continue;
+    if (std::any_of(journal.begin(), journal.end(), is_its_wait)) continue;
+    fail(text("It returns while the all-reduce begun at ", started.site, " is still under way."),
+         "a missing wait(). Keep every Pending, and wait for it before you use the sum.");
+  }
+}
+
+// Returns the journal's last entry.
+Entry work(const Check& check, const Case& task, const dist::ProcessGroup& group,
+           Journal& journal) {
+  try {
+    Ranks ranks(group, journal);
+    const NamedTensors results = check.on_rank(ranks, task);
+    require_all_waited_for(read_journals(job_folder(task), task.ranks)[group.rank()]);
+    std::ofstream(results_path(task, group.rank()), std::ios::binary)
+        << serialize_safetensors(results);
+    return {.kind = Entry::done};
+  } catch (const Blank& place) {
+    return {.kind = Entry::blank, .text = place.what()};
+  } catch (const Mistake& mistake) {
+    return {.kind = Entry::mistake, .text = mistake.what()};
+  } catch (const Lost& lost) {
+    return {.kind = Entry::lost, .text = lost.what()};
+  } catch (const std::exception& error) {
+    return {.kind = Entry::error,
+            .text = with_cause(text("Your code throws: ", error.what()), check.cause_of_errors)};
+  }
+}
+
+// The words of the lowest rank that ended so, after its number.
+std::string first_of_kind(const Journals& journals, Entry::Kind kind, bool name_rank = true) {
+  for (size_t rank = 0; rank < journals.size(); ++rank) {
+    for (const Entry& entry : journals[rank]) {
+      if (entry.kind != kind) continue;
+      return name_rank && journals.size() > 1 ? text("On rank ", rank, ": ", entry.text)
+                                              : entry.text;
+    }
+  }
+  return "";
+}
+
+// One failure brings others with it, so the likeliest to be the first is chosen.
+std::string find_failure(const Outcome& outcome, int exit_code) {
+  const std::string crash = with_cause(
+      "A rank crashed; the lines above say which.",
+      "an index outside a vector, a reference into a vector that has since grown, a division by "
+      "zero, a missing return, or a recursion that never ends.");
+  for (const std::string& failure :
+       {outcome.replay.fault, first_of_kind(outcome.journals, Entry::mistake),
+        first_of_kind(outcome.journals, Entry::error), exit_code != 0 ? crash : "",
+        first_of_kind(outcome.journals, Entry::lost)}) {
+    if (!failure.empty()) return failure;
+  }
+  return outcome.replay.finished ? "" : "A rank ended before your function had returned.";
+}
+
+}  // namespace
+
+Scratch::Scratch() {
+  std::random_device random;
+  do {
+    path_ = os::temp_folder() / text("lockstep-course-", random());
+  } while (!std::filesystem::create_directory(path_));
+}
+
+Scratch::~Scratch() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+Outcome run_case(const std::string& program, const Check& check, const Case& task) {
+  std::filesystem::remove_all(job_folder(task));
+  std::filesystem::create_directory(job_folder(task));
+  std::cout.flush();
+  const int code = dist::run_job(
+      {.command = {program, "--rank", check.name, text(task.size), text(task.option), task.folder},
+       .nproc = task.ranks});
+  if (code == 128 + SIGINT || code == 128 + SIGTERM) throw Interrupted{code};
+
+  Outcome outcome{.journals = read_journals(job_folder(task), task.ranks)};
+  if (code == 2 && outcome.journals[0].empty()) throw InputError("the ranks could not start");
+  outcome.replay = replay(outcome.journals);
+  outcome.blank = first_of_kind(outcome.journals, Entry::blank, /*name_rank=*/false);
+  outcome.failure = find_failure(outcome, code);
+  for (int rank = 0; rank < task.ranks && outcome.failure.empty(); ++rank) {
+    outcome.results.push_back(load_safetensors(results_path(task, rank)).tensors);
+  }
+  return outcome;
+}
+
+void be_a_rank(const Check& check, Case task) {
+  std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);  // What was printed must survive a crash.
+  const dist::ProcessGroup group = dist::init_process_group({.device = "cpu", .threads = 1});
+  group.barrier();  // No rank may leave while another is still setting up.
+  task.ranks = group.world_size();
+  Journal journal(job_folder(task), group.rank());
+  std::thread watcher([&] { watch_job(task, journal); });
+  journal.write(work(check, task, group, journal));
+  watcher.join();
+  std::abort();  // The watcher ends the process.
+}
+
+}  // namespace course
