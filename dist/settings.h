@@ -15,16 +15,16 @@ struct Options {
   std::string backend;      // LOCKSTEP_BACKEND: auto, tcp (or gloo), shm, nccl or mpi.
   std::string init_method;  // LOCKSTEP_INIT_METHOD: env://, tcp://HOST:PORT or file://PATH.
   std::optional<int> rank, world_size;
-  std::string device;             // LOCKSTEP_DEVICE: auto, cpu or cuda.
-  std::vector<int> devices;       // LOCKSTEP_DEVICES: the GPU of each local rank.
-  std::string algorithm;          // LOCKSTEP_ALGORITHM: auto, ring, halving-doubling or direct.
-  std::optional<int> threads;     // LOCKSTEP_THREADS: compute threads in this rank.
+  std::string device;          // LOCKSTEP_DEVICE: auto, cpu or cuda.
+  std::vector<int> devices;    // LOCKSTEP_DEVICES: the GPU of each local rank.
+  std::string algorithm;       // LOCKSTEP_ALGORITHM: auto, ring, halving-doubling, direct, bcube.
+  std::optional<int> threads;  // LOCKSTEP_THREADS: compute threads in this rank.
   std::optional<double> timeout;  // LOCKSTEP_TIMEOUT: seconds without a sign of life; 0: no limit.
   std::string token;              // LOCKSTEP_TOKEN: the secret that ranks must show to join.
 };
 
 enum class Backend : uint8_t { automatic, tcp, shm, nccl, mpi };
-enum class Algorithm : uint8_t { automatic, ring, halving_doubling, direct };
+enum class Algorithm : uint8_t { automatic, ring, halving_doubling, direct, bcube };
 // Who moves an asynchronous collective along: a thread of its own, or calls to progress().
 enum class Progress : uint8_t { automatic, thread, caller };
 

@@ -57,7 +57,7 @@ void Command::runs_on_ranks(int default_nproc) {
                 "env://, tcp://HOST:PORT or file://PATH")
       .value_name("URL");
   variable_flag(*this, "--algorithm", "LOCKSTEP_ALGORITHM", "How gradients are reduced")
-      .one_of({"auto", "ring", "halving-doubling", "direct"});
+      .one_of({"auto", "ring", "halving-doubling", "direct", "bcube"});
   variable_flag(*this, "--bucket-mb", "LOCKSTEP_BUCKET_MB", "MiB of gradients per all-reduce")
       .value_name("N")
       .above(0);

@@ -14,6 +14,8 @@ void plan_all_reduce(Plan& plan, Slice data, Algorithm algorithm) {
       return halving_doubling_all_reduce(plan, data);
     case Algorithm::direct:
       return direct_all_reduce(plan, data);
+    case Algorithm::bcube:
+      return bcube_all_reduce(plan, data);
   }
 }
 

@@ -11,6 +11,7 @@ void ring_all_gather(Plan& plan, Slice whole, Slice part);
 void ring_reduce_scatter(Plan& plan, Slice part, Slice whole);
 
 void halving_doubling_all_reduce(Plan& plan, Slice data);
+void bcube_all_reduce(Plan& plan, Slice data);
 void direct_all_reduce(Plan& plan, Slice data);
 
 void dissemination_barrier(Plan& plan);

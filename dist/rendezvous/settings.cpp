@@ -15,7 +15,7 @@ namespace {
 using detail::SettingValue;
 
 constexpr const char* kBackendNames[] = {"auto", "tcp", "shm", "nccl", "mpi"};
-constexpr const char* kAlgorithmNames[] = {"auto", "ring", "halving-doubling", "direct"};
+constexpr const char* kAlgorithmNames[] = {"auto", "ring", "halving-doubling", "direct", "bcube"};
 constexpr const char* kProgressNames[] = {"auto", "thread", "caller"};
 constexpr const char* kDeviceNames[] = {"auto", "cpu", "cuda"};
 

@@ -67,6 +67,19 @@ TEST_P(OverTransport, AllReduceGivesEveryRankTheSameBits) {
   }
 }
 
+TEST(Bcube, GivesTheSameBitsOnEveryRankAndOverEitherTransport) {
+  for (int ranks = 1; ranks <= 12; ++ranks) {
+    std::string first;
+    for (const char* backend : {"tcp", "shm"}) {
+      const Env env = kOnCpu + Env{{"LOCKSTEP_BACKEND", backend}, {"LOCKSTEP_ALGORITHM", "bcube"}};
+      const auto outcomes = Ranks(ranks, scenario({"lengths"}), env).wait();
+      ASSERT_TRUE(all_succeeded(outcomes, {"bcube 131101"})) << ranks << " ranks";
+      if (first.empty()) first = outcomes[0].out;
+      for (const Outcome& outcome : outcomes) EXPECT_EQ(outcome.out, first) << ranks << backend;
+    }
+  }
+}
+
 TEST_P(OverTransport, SixtyFourRanksReduce) {
   const auto outcomes = Ranks(64, scenario({"hello"}), env()).wait();
   ASSERT_TRUE(all_succeeded(outcomes, {"of 64"}));

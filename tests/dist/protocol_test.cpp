@@ -84,15 +84,62 @@ void simulate_all_reduce(Algorithm algorithm, int ranks, int64_t count, size_t c
 }
 
 constexpr Algorithm kAlgorithms[] = {Algorithm::ring, Algorithm::halving_doubling,
-                                     Algorithm::direct};
+                                     Algorithm::direct, Algorithm::bcube};
 
 TEST(Algorithms, NeedNoBufferingAndSuitAnyWorldSize) {
   for (Algorithm algorithm : kAlgorithms) {
-    for (int ranks : {2, 3, 4, 6, 7, 9, 13, 16, 17}) {
+    for (int ranks : {2, 3, 4, 6, 7, 9, 12, 13, 15, 16, 17}) {
       for (int64_t count : {0, 5, 61}) simulate_all_reduce(algorithm, ranks, count, 70);
     }
     for (int ranks : {2, 3}) simulate_all_reduce(algorithm, ranks, 330'001, 50'000);
   }
+}
+
+// A line for each hop: to whom the rank sends how many of 36 elements, and from whom it receives.
+std::string bcube_hops(int rank, int ranks) {
+  Plan plan(rank, ranks);
+  const Tensor data = zeros({36});
+  bcube_all_reduce(plan, Slice::of(data));
+  std::map<int, std::pair<std::string, std::string>> hops;
+  for (const Step& step : plan.steps) {
+    if (step.peer < 0) continue;
+    auto& [to, from] = hops[step.round];
+    if (step.kind == Step::Kind::send) {
+      to += fmt::format("{} to {}, ", step.slice.count, step.peer);
+    } else {
+      from += fmt::format(" {}", step.peer);
+    }
+  }
+  std::string text;
+  for (const auto& [round, hop] : hops)
+    text += fmt::format("{}: {}from{}\n", round, hop.first, hop.second);
+  return text;
+}
+
+TEST(Algorithms, BcubeHasAGroupForEachPrimeFactor) {
+  EXPECT_EQ(bcube_hops(4, 9),
+            "0: 12 to 5, 12 to 3, from 3 5\n"
+            "1: 4 to 7, 4 to 1, from 1 7\n"
+            "2: 4 to 7, 4 to 1, from 1 7\n"
+            "3: 12 to 5, 12 to 3, from 3 5\n");
+  EXPECT_EQ(bcube_hops(8, 9),
+            "0: 12 to 6, 12 to 7, from 7 6\n"
+            "1: 4 to 2, 4 to 5, from 5 2\n"
+            "2: 4 to 2, 4 to 5, from 5 2\n"
+            "3: 12 to 6, 12 to 7, from 7 6\n");
+  EXPECT_EQ(bcube_hops(6, 12),
+            "0: 18 to 7, from 7\n"
+            "1: 9 to 4, from 4\n"
+            "2: 3 to 10, 3 to 2, from 2 10\n"
+            "3: 3 to 10, 3 to 2, from 2 10\n"
+            "4: 9 to 4, from 4\n"
+            "5: 18 to 7, from 7\n");
+  const auto count_hops = [](int rank, int ranks) {
+    const std::string text = bcube_hops(rank, ranks);
+    return std::count(text.begin(), text.end(), '\n');
+  };
+  for (int rank = 0; rank < 9; ++rank) EXPECT_EQ(count_hops(rank, 9), 4);
+  for (int rank = 0; rank < 12; ++rank) EXPECT_EQ(count_hops(rank, 12), 6);
 }
 
 TEST(Algorithms, TraceEveryTransfer) {

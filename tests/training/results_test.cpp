@@ -119,6 +119,15 @@ TEST_P(EachModel, ExactModeGivesTheSameBytesHoweverItIsRun) {
   EXPECT_TRUE(runs.train(flags + "--resume --nproc 3") == alone);
 }
 
+TEST(TrainResults, ExactModeGivesTheSameBytesWithBcube) {
+  const FixtureRuns runs("mlp");
+  const std::string flags = kEverythingOn + "--exact --micro-batch 1 --steps 4 --algorithm ";
+  const std::string with_ring = runs.train(flags + "ring --nproc 3");
+  for (int ranks = 1; ranks <= 12; ++ranks) {
+    EXPECT_TRUE(runs.train(flags + "bcube --nproc " + std::to_string(ranks)) == with_ring) << ranks;
+  }
+}
+
 TEST(TrainResults, ExactModeGivesTheSameBytesAtFullSizeWithThreads) {
   const TempDir folder;
   for (const std::string model : {"mlp", "cnn"}) {

@@ -64,12 +64,21 @@ void everything(const Words&) {
 // sizes: each algorithm in a group of its own. For time's sake, worlds of more than three ranks
 // take 25 MiB only with the algorithm that they would choose.
 void sizes(const Words&) {
-  for (const std::string algorithm : {"ring", "halving-doubling", "direct", "auto"}) {
+  for (const std::string algorithm : {"ring", "halving-doubling", "direct", "bcube", "auto"}) {
     const auto group = init_process_group({.algorithm = algorithm});
     for (int64_t count : {0, 1, 2, 7, 175, 8193, 131'073, 669'706, 6'553'600}) {
       if (count > 1'000'000 && group.world_size() > 3 && algorithm != "auto") continue;
       say(fmt::format("{} {} {}", algorithm, count, check_all_reduce(group, count)));
     }
+  }
+}
+
+// lengths: the algorithm that the environment names, at lengths that no world size divides.
+void lengths(const Words&) {
+  const auto group = init_process_group();
+  for (int64_t count : {0, 1, 13, 8209, 131'101}) {
+    say(fmt::format("{} {} {}", to_string(group.info().settings.algorithm), count,
+                    check_all_reduce(group, count)));
   }
 }
 
@@ -193,11 +202,20 @@ void model(const Words& words) {
   say("done");
 }
 
-const std::map<std::string, void (*)(const Words&)> kScenarios = {
-    {"hello", hello},        {"tour", tour},   {"everything", everything}, {"sizes", sizes},
-    {"loop", loop},          {"slow", slow},   {"differ", differ},         {"leave", leave},
-    {"regroup", regroup},    {"model", model}, {"background", background}, {"deadlock", deadlock},
-    {"unwatched", unwatched}};
+const std::map<std::string, void (*)(const Words&)> kScenarios = {{"hello", hello},
+                                                                  {"tour", tour},
+                                                                  {"everything", everything},
+                                                                  {"sizes", sizes},
+                                                                  {"loop", loop},
+                                                                  {"slow", slow},
+                                                                  {"differ", differ},
+                                                                  {"leave", leave},
+                                                                  {"regroup", regroup},
+                                                                  {"model", model},
+                                                                  {"background", background},
+                                                                  {"deadlock", deadlock},
+                                                                  {"unwatched", unwatched},
+                                                                  {"lengths", lengths}};
 
 }  // namespace
 }  // namespace lockstep::test

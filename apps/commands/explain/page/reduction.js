@@ -2,6 +2,7 @@ const METHODS = new Map([
   ["ring", "In a ring, each rank passes a chunk to the next, which adds its own numbers. Finished chunks then go round again."],
   ["halving-doubling", "Pairs of ranks swap halves and add, then quarters, and so on. Finished pieces then travel back the same way."],
   ["direct", "Every rank sends all its numbers to every other, and each does the same additions in the same order."],
+  ["bcube", "The ranks stand in a grid. Along each side in turn, a group shares out the pieces and each member adds up one. Finished pieces then travel back the same way."],
 ]);
 const PLAY_MS = 600;
 const player = { film: null, frame: 0, timer: null };
@@ -12,7 +13,7 @@ function moveText(film, move) {
   const piece = `${first === last ? `chunk ${first}` : `chunks ${first} to ${last}`} (${bytes})`;
   const outcome = { add: "adds it to its own", copy: "copies it", keep: "keeps it aside for now" }[move.action];
   const deed = move.action === "sum"
-    ? `rank ${move.rank} adds up all the ranks' copies of ${piece}.`
+    ? `rank ${move.rank} adds up its copies of ${piece}.`
     : `rank ${move.peer} sends ${piece} to rank ${move.rank}, which ${outcome}.`;
   const held = move.results[0];
   const state = held.length === film.worldSize ? "the finished sum" : `the sum of ranks ${held.join(" + ")}`;
@@ -51,9 +52,10 @@ function showFrame(wanted) {
   const frame = (player.frame = Math.max(0, Math.min(wanted, film.moves.length)));
   const held = heldAfter(film, frame);
   const cells = held.map((own) => own.map((holders) => chunkCell(holders, film.worldSize)));
+  const numberEvery = Math.ceil((22 * film.chunks.length) / Math.max(byId("cells").clientWidth - 80, 22));
   byId("arrows").replaceChildren();
   byId("cells").replaceChildren(
-    row(["chunk"], film.chunks.map((_, i) => element("span", "", i)), "head"),
+    row(["chunk"], film.chunks.map((_, i) => element("span", "", i % numberEvery ? "" : i)), "head"),
     ...cells.map((own, rank) => row([swatch(rankColor(rank)), `rank ${rank}`], own)));
 
   const move = film.moves[frame - 1];
@@ -112,7 +114,7 @@ function showBuckets(reductions, reason) {
 function showCollective(trace, excerpt, { sequence, method }) {
   const transfers = excerpt.slices.filter((slice) => slice.sequence === sequence && slice.bytes > 0 &&
     (slice.category === "combine" || (slice.category === "receive" && slice.peer >= 0)));
-  const film = (player.film = replay(transfers, trace.ranks.length, method));
+  const film = (player.film = replay(transfers, trace.ranks.length));
   const notes = [METHODS.get(method), "A stripe in a chunk stands for one rank's numbers."];
   if (film.chunksInAll > MOST_CHUNKS) notes.push(`These are the first ${MOST_CHUNKS} of ${film.chunksInAll} chunks.`);
   if (excerpt.slices.some((slice) => slice.name === "exchange")) {
