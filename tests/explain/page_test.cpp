@@ -16,13 +16,14 @@ class Browser : public testing::Test {
   }
 
   // What visitor.js saw on the folder's page.
-  std::string visit(int width = 1280) const {
+  std::string visit(int width = 1280, bool plays = true) const {
     succeed({"lockstep", "explain", folder_.path()});
     const std::string page = with_replacement(
         read_file(folder_ / "report.html"), "<body>",
         "<body><script>const pageErrors = []; onerror = (text) => pageErrors.push(text)</script>");
     const std::string visitor = read_file(LOCKSTEP_SOURCE_DIR "/tests/explain/visitor.js");
-    write_file(folder_ / "visited.html", page + "<script>" + visitor + "</script>");
+    write_file(folder_ / "visited.html", page + "<script>const plays = " +
+                                             (plays ? "true;" : "false;") + visitor + "</script>");
     const Outcome outcome =
         run({*chromium_, "--headless", "--no-sandbox", "--disable-gpu", "--no-first-run",
              "--disable-background-networking", "--disable-component-update",
@@ -30,8 +31,9 @@ class Browser : public testing::Test {
              "--user-data-dir=" + (folder_ / "profile").string(),
              "--window-size=" + std::to_string(width) + ",900", "--dump-dom",
              "file://" + (folder_ / "visited.html").string()});
-    EXPECT_TRUE(contains(outcome.out, {"errors: 0", "overflows: false", "injected: 0"}))
-        << outcome.err;
+    EXPECT_TRUE(
+        contains(outcome.out, {"errors: 0", "overflows: false", "injected: 0", "cut labels: 0"}))
+        << outcome.out << outcome.err;
     return outcome.out;
   }
 
@@ -57,12 +59,34 @@ TEST_F(Browser, StepsThroughTheRing) {
   EXPECT_TRUE(contains(
       visit(400),
       {"by chunk: 24 clicks, 16 of 16", "back: 24 clicks, 0 of 16", "by round: 6 clicks, 16 of 16",
-       "every rank holds the whole sum", "sections: timeline,reduction,times,ranks."}));
+       "every rank holds the whole sum", "sections: timeline,reduction,times,ranks,prediction."}));
 }
 
 TEST_F(Browser, StepsThroughHalvingAndDoublingWithAnOddRank) {
   trace_toy(folder_.path(), 5, 3, {{"LOCKSTEP_ALGORITHM", "halving-doubling"}});
   EXPECT_TRUE(contains(visit(), {"by chunk: 18 clicks, 20 of 20", "by round: 6 clicks"}));
+}
+
+TEST_F(Browser, StepsThroughBcubesGroupsOfThree) {
+  trace_toy(folder_.path(), 9, 3, {{"LOCKSTEP_ALGORITHM", "bcube"}});
+  // In each hop every rank receives twice, and in the first two it then adds.
+  EXPECT_TRUE(contains(visit(),
+                       {"by chunk: 90 clicks, 81 of 81", "by round: 4 clicks", "stand in a grid"}));
+}
+
+TEST_F(Browser, CutsNoLabelAtAnyWidth) {
+  succeed({"lockstep", "train", "mlp", "--data", "synthetic", "--device", "cpu", "--steps", "4",
+           "--nproc", "11", "--algorithm", "ring", "--out", folder_.path(), "--trace",
+           folder_.path()});
+  write_file(folder_ / "metrics.jsonl",
+             "{\"step\": 1, \"loss\": -2e-7}\n{\"step\": 1000000, \"loss\": -1e-7}\n");
+  for (const int width : {500, 800, 1280})
+    EXPECT_TRUE(contains(visit(width, /*plays=*/false), {"timeline rows: 11"}));
+}
+
+TEST_F(Browser, SaysWhyOneRankGivesNoPrediction) {
+  trace_toy(folder_.path(), 1, 3);
+  EXPECT_TRUE(contains(visit(), {"There is none for this run", "Run again with --nproc 2"}));
 }
 
 TEST_F(Browser, DrawsTheLossFromMetricsAlone) {

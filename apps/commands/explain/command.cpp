@@ -1,8 +1,10 @@
-// `lockstep explain`: reads what a run left in a folder, and writes one page about it.
+// `lockstep explain`: reads what a run left in a folder, and writes one page about it, or
+// predicts its step on another cluster.
 
 #include "apps/cli/refuse.h"
 #include "apps/commands/commands.h"
 #include "apps/commands/explain/page.h"
+#include "apps/commands/explain/what_if.h"
 #include "lockstep/tensor/file.h"
 
 namespace lockstep::apps {
@@ -10,6 +12,7 @@ namespace {
 
 struct ExplainFlags {
   std::filesystem::path folder, trace, out;
+  std::optional<std::string> what_if;
 };
 
 explain::Run read_run(const ExplainFlags& flags) {
@@ -35,6 +38,8 @@ explain::Run read_run(const ExplainFlags& flags) {
         "--out {0}, or any program with --trace {0}",
         flags.folder.string());
   }
+  if (run.trace)
+    run.batch = explain::read_batch_size(flags.folder / "checkpoint.safetensors", *run.trace);
   return run;
 }
 
@@ -43,6 +48,11 @@ void write_report(const ExplainFlags& flags) {
   const std::filesystem::path page = flags.out.empty() ? flags.folder / "report.html" : flags.out;
   write_file_atomically(page, explain::render_page(run));
   fmt::print("Wrote {}\n", page.string());
+}
+
+void print_prediction(const ExplainFlags& flags) {
+  if (!flags.out.empty()) refuse("--what-if prints its answer and writes no page. Leave out --out");
+  fmt::print("{}\n", explain::answer_what_if(read_run(flags), *flags.what_if));
 }
 
 }  // namespace
@@ -55,7 +65,12 @@ void add_explain(cli::Command& parent) {
       .required();
   command.flag("--trace", flags.trace, "The trace, or its folder, if it is elsewhere");
   command.flag("--out", flags.out, "The page; default DIR/report.html").value_name("FILE");
-  command.action([&flags] { write_report(flags); });
+  command
+      .flag("--what-if", flags.what_if,
+            "Print a predicted step as JSON. Keys: ranks, gbit, latency-us, bucket-mb, algorithm, "
+            "batch")
+      .value_name("ranks=8,gbit=1");
+  command.action([&flags] { flags.what_if ? print_prediction(flags) : write_report(flags); });
 }
 
 }  // namespace lockstep::apps

@@ -1,7 +1,8 @@
 # cmake -DOUTPUT=FILE -P embed.cmake: puts page/ together, as the constants that page.h declares.
 set(folder ${CMAKE_CURRENT_LIST_DIR}/page)
 file(READ ${folder}/page.html page)
-foreach(name page.css common.js loss.js ranks.js timeline.js replay.js reduction.js main.js)
+foreach(name page.css common.js labels.js loss.js ranks.js timeline.js replay.js reduction.js
+             prediction.js forecast.js what_if.js main.js)
   file(READ ${folder}/${name} contents)
   string(REPLACE "/* ${name} */" "${contents}" page "${page}")
 endforeach()

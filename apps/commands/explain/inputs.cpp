@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "apps/cli/command.h"
 #include "apps/cli/refuse.h"
 #include "lockstep/kernels/log.h"
 #include "lockstep/tensor/file.h"
+#include "lockstep/tensor/safetensors.h"
 
 namespace lockstep::apps::explain {
 namespace {
@@ -220,6 +222,19 @@ Trace read_trace(const std::filesystem::path& path) {
     refuse_trace("not a trace that Lockstep can read", error);
   }
   return {};
+}
+
+BatchSize read_batch_size(const std::filesystem::path& checkpoint, const Trace& trace) try {
+  Metadata saved = load_safetensors(checkpoint).metadata;
+  const int64_t step = cli::parse_integer(saved["step"], 0, INT64_MAX);
+  const auto is_later = [&](const Slice& slice) { return slice.step >= step; };
+  if (std::none_of(trace.slices.begin(), trace.slices.end(), is_later)) return {};
+  const std::string& exact = saved["run.exact mode"];  // "on, with micro-batches of 8"
+  const std::string granule = exact == "off" ? "1" : exact.substr(exact.rfind(' ') + 1);
+  return {cli::parse_integer(saved["run.batch size"], 1, INT32_MAX),
+          cli::parse_integer(granule, 1, INT32_MAX)};
+} catch (const InputError&) {
+  return {};  // A prediction says that it had to do without.
 }
 
 }  // namespace lockstep::apps::explain

@@ -57,11 +57,19 @@ struct Trace {
 
 Trace read_trace(const std::filesystem::path& path);
 
+// The trace does not count rows, but the checkpoint of the same run does.
+struct BatchSize {
+  int64_t rows = 0;     // 0 if there is no such checkpoint.
+  int64_t granule = 1;  // Rows that stay on one rank: exact mode's micro-batch.
+};
+BatchSize read_batch_size(const std::filesystem::path& checkpoint, const Trace& trace);
+
 struct Run {
   std::string name;
   std::optional<Metrics> metrics;
   std::optional<Trace> trace;
   std::vector<dist::RankChange> changes;
+  BatchSize batch;
 };
 
 }  // namespace lockstep::apps::explain

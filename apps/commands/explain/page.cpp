@@ -4,6 +4,7 @@
 
 #include "apps/commands/explain/excerpts.h"
 #include "apps/commands/explain/findings.h"
+#include "apps/commands/explain/what_if.h"
 
 namespace lockstep::apps::explain {
 
@@ -64,6 +65,7 @@ std::string render_page(const Run& run) {
   const nlohmann::json data = {{"name", run.name},
                                {"findings", findings_of(run)},
                                {"changes", changes_data(run.changes)},
+                               {"what_if", what_if_data(run)},
                                {"metrics", run.metrics ? metrics_data(*run.metrics) : nullptr},
                                {"trace", run.trace ? trace_data(*run.trace) : nullptr}};
   std::string page(kPageBeforeData);

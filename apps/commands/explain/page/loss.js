@@ -2,22 +2,21 @@ function drawLoss(metrics) {
   const svg = byId("loss");
   svg.replaceChildren();
   const { width, height } = svg.getBoundingClientRect();
-  const margin = { left: 48, right: 14, top: 10, bottom: 22 };
   const points = [...metrics.loss, ...metrics.test_loss];
   const low = Math.min(0, smallest(points.map((point) => point.low)));
   const high = Math.max(largest(points.map((point) => point.high)), low + Math.abs(low) / 10 + 1e-30);
+  const levelText = (value) =>
+    (value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e5) ? rounded(value) : value.toExponential(1));
+  const margin = { left: widestLabel(svg, ticks(low, high, 5).map(levelText)) + 8, right: 14, top: 10, bottom: 22 };
   const x = (step) => margin.left + (step / metrics.steps) * (width - margin.left - margin.right);
   const y = (value) => margin.top + ((high - value) / (high - low)) * (height - margin.top - margin.bottom);
   const line = (series, key) => series.map((point) => `${x(point.step)},${y(point[key])}`).join(" ");
 
   for (const value of ticks(low, high, 5)) {
-    const text = value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e5) ? rounded(value) : value.toExponential(1);
     shape(svg, "line", { class: "grid", x1: x(0), x2: x(metrics.steps), y1: y(value), y2: y(value) });
-    shape(svg, "text", { x: margin.left - 6, y: y(value) + 4, "text-anchor": "end" }, text);
+    shape(svg, "text", { x: margin.left - 6, y: y(value) + 4, "text-anchor": "end" }, levelText(value));
   }
-  for (const step of ticks(0, metrics.steps, width / 90, 1)) {
-    shape(svg, "text", { x: x(step), y: height - 4, "text-anchor": "middle" }, whole(step));
-  }
+  for (const step of ticks(0, metrics.steps, width / 90, 1)) axisLabel(svg, x(step), height - 4, whole(step));
   const band = `${line(metrics.loss, "high")} ${line([...metrics.loss].reverse(), "low")}`;
   shape(svg, "polygon", { class: "band", points: band });
   for (const [series, name, color] of [[metrics.loss, "train", "computing"], [metrics.test_loss, "test", "loading"]]) {

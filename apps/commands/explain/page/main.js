@@ -33,13 +33,15 @@ function showRun(run) {
   const shown = {
     failure: trace?.failure, loss: metrics?.loss.length, timeline: trace?.excerpts.length,
     reduction: trace?.excerpts.length && trace.ranks.length > 1, times: trace, ranks: trace,
-    changes: run.changes.length,
+    changes: run.changes.length, prediction: trace,
   };
   for (const [name, wanted] of Object.entries(shown)) byId(`${name}-section`).hidden = !wanted;
   if (trace) {
     byId("failure").textContent = trace.failure;
     showTimes(trace);
     showRanks(trace);
+    showWhatIf(run.what_if);
+    addEventListener("resize", () => fitLabels(byId("times")));
   }
   if (shown.changes) showChanges(run.changes);
   if (shown.timeline) showExcerpts(trace);

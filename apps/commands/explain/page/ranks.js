@@ -13,6 +13,7 @@ function showTimes(trace) {
     });
     return row([`rank ${rank}`], [element("div", "lane program", ...bars)]);
   }));
+  fitLabels(byId("times"));
   fillLegend("times-legend", TIME_PARTS.map((part) => [part, part]));
   byId("times-note").textContent = trace.steps
     ? `The mean of ${counted(trace.steps, "step")}, without evaluating and saving.`

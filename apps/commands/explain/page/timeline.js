@@ -57,12 +57,8 @@ function showTimeline(trace, excerpt) {
 
   const rows = drawnRanks(trace).map((rank) => row([`rank ${rank}`], lanes.map(([className, categories]) =>
     timelineLane(className, slices.filter((s) => s.rank === rank && categories.includes(s.category)), start, span))));
-  const marks = ticks(0, 0.86 * span, byId("timeline").clientWidth / 110).map((time) => {
-    const mark = element("span", "", time ? timeText(time) : "0");
-    mark.style.left = `${(100 * time) / span}%`;
-    return mark;
-  });
-  byId("timeline").replaceChildren(...rows, row([], [element("div", "axis", ...marks)]));
+  byId("timeline").replaceChildren(...rows, timeAxis(span, byId("timeline").clientWidth));
+  fitLabels(byId("timeline"));
   fillLegend("timeline-legend", legend);
   byId("timeline-note").textContent = timelineNote(trace, excerpt);
 }

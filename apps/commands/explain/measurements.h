@@ -1,0 +1,11 @@
+#pragma once
+
+#include "apps/commands/explain/inputs.h"
+#include "apps/commands/explain/prediction.h"
+
+namespace lockstep::apps::explain {
+
+// Throws an InputError, with the remedy, if the run's trace cannot support a prediction.
+Measurements measure(const Run& run);
+
+}  // namespace lockstep::apps::explain
