@@ -128,6 +128,11 @@ TEST_F(KnownTrace, StandsStillForACallThatTheProgramWaitsIn) {
   EXPECT_DOUBLE_EQ(step_ms("gbit=1,latency-us=0"), 6.7 + 2 + 12 + 2);
 }
 
+TEST_F(KnownTrace, TakesTheBandwidthFromAShortCallIfTheLongOnesWerePolled) {
+  add("collective", "all_gather", 2, 2.07, 200'000);  // 100 kB in 20 us, after the latency.
+  EXPECT_EQ(what_if(folder_, "")["gbit"], 40);
+}
+
 TEST_F(KnownTrace, RefusesBadQuestionsAndTracesThatCannotAnswer) {
   expect_refusal("ranks=1025", {"ranks must be from 1 to 1024, but got 1025"});
   expect_refusal("ranks=2,ranks=3", {"ranks is given twice"});

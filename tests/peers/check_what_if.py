@@ -57,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="holds lockstep")
     parser.add_argument("--models", nargs="+", default=["mlp", "cnn", "gpt"])
-    parser.add_argument("--mbit", nargs="+", type=int, default=[2000, 500, 100])
+    parser.add_argument("--mbit", nargs="+", type=int, default=[2000, 500, 200])
     parser.add_argument("--seconds", type=float, default=1, help="of each timing")
     parser.add_argument("--rounds", type=int, default=3, help="each with a trace of its own")
     parser.add_argument("--exact", action="store_true", help="train in exact mode")

@@ -160,7 +160,9 @@ double traced_rate(const std::vector<JobStep>& steps, const Measurements& measur
                      std::max(duration - cost.hops * measured.traced.latency_us, duration / 10)});
     most_sent = std::max(most_sent, cost.sent);
   }
-  std::erase_if(calls, [&](Timed call) { return call.sent < most_sent / 8; });
+  std::erase_if(calls, [&](Timed call) {
+    return call.sent < std::min<double>(most_sent / 8, kBytesThatShowBandwidth);
+  });
   for (const Timed call : calls) best = std::max(best, call.sent / call.time);
   Timed quick{0, 0};
   for (const Timed call : calls) {

@@ -5,6 +5,8 @@
 
 namespace lockstep::apps::explain {
 
+constexpr int kBytesThatShowBandwidth = 64 << 10;  // A shorter call mostly shows the latency.
+
 // Throws an InputError, with the remedy, if the run's trace cannot support a prediction.
 Measurements measure(const Run& run);
 

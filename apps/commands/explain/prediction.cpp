@@ -11,10 +11,10 @@ constexpr double kKib = 1024;
 
 int count_prime_factors(int number) {
   int count = 0;
-  for (int factor = 2; number > 1; ++factor) {
+  for (int factor = 2; factor * factor <= number; ++factor) {
     for (; number % factor == 0; number /= factor) ++count;
   }
-  return count;
+  return count + (number > 1 ? 1 : 0);
 }
 
 // As choose_algorithm does. A test holds this, and the costs below, against the real plans.

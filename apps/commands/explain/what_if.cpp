@@ -122,7 +122,7 @@ std::vector<std::string> assumptions_of(const Measurements& measured) {
         "An exchange, as in exact mode, deals the same bytes out evenly among all ranks. The "
         "algorithm applies only to all-reduces.");
   }
-  if (!any_call([](const StepCall& call) { return call.bytes >= 64 << 10; })) {
+  if (!any_call([](const StepCall& call) { return call.bytes >= kBytesThatShowBandwidth; })) {
     said.emplace_back(
         "The traced messages are under 64 KiB, too short to tell the bandwidth well.");
   }

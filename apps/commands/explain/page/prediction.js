@@ -3,10 +3,10 @@ const MOST_PREDICTED_RANKS = 1024, MOST_PREDICTED_BUCKETS = 1024, KIB = 1024;
 
 function countPrimeFactors(number) {
   let count = 0;
-  for (let factor = 2; number > 1; ++factor) {
+  for (let factor = 2; factor * factor <= number; ++factor) {
     for (; number % factor === 0; number /= factor) ++count;
   }
-  return count;
+  return count + (number > 1 ? 1 : 0);
 }
 
 function automaticChoice(bytes, ranks) {
