@@ -117,9 +117,20 @@ TEST_F(KnownTrace, FindsWhereMoreRanksStopPaying) {
 TEST_F(KnownTrace, CountsTheProgramsOwnCopyingByTheByte) {
   add("call", "moving data", 8, 8.5);
   add("send", "to rank", 7, 8.4, 1'000'000);
-  add("receive", "from rank", 7, 8.5, 1'000'000);
+  add("receive", "from rank", 7, 8.4, 1'000'000);
   EXPECT_EQ(step_ms("ranks=1"), 2 * 9.5 + 2);
   EXPECT_EQ(step_ms("gbit=1000,latency-us=0"), 9.5 + 0.75 + 2);
+}
+
+TEST_F(KnownTrace, MakesOneHopForEachPollUnlessAThreadMovesTheData) {
+  add("call", "moving data", 9, 9.5);
+  add("send", "to rank", 7, 9.4, 1'000'000);
+  add("receive", "from rank", 7, 9.4, 1'000'000);
+  // Two hops need 4 ms of work, and 2.5 are left: 5/8 of the bucket are copied, and 3/8 awaited.
+  EXPECT_EQ(step_ms("gbit=8,latency-us=0"), 9.5 + 0.5 * 5 / 8 + 3.0 / 8 + 0.5 + 2);
+  add("send", "to rank", 7, 8, 1'000'000);
+  add("receive", "from rank", 7, 8, 1'000'000);
+  EXPECT_EQ(step_ms("gbit=8,latency-us=0"), 9.5 + 0.25 + 0.5 + 2);
 }
 
 TEST_F(KnownTrace, StandsStillForACallThatTheProgramWaitsIn) {

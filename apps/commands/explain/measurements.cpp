@@ -172,14 +172,16 @@ double traced_rate(const std::vector<JobStep>& steps, const Measurements& measur
   return quick.sent / quick.time;
 }
 
-double traced_copy_per_byte(const std::vector<JobStep>& steps) {
+void measure_copying(const std::vector<JobStep>& steps, double rate, Measurements& measured) {
   // The trace keeps the transfers of fewer steps.
   std::vector<JobStep> kept;
   std::copy_if(steps.begin(), steps.end(), std::back_inserter(kept),
                [](const JobStep& step) { return step[0].bytes_copied > 0; });
-  if (kept.empty()) return 0;
-  return median_over(kept,
-                     [](const JobStep& step) { return step[0].copying / step[0].bytes_copied; });
+  if (kept.empty()) return;
+  const auto per_byte = [](const JobStep& step) { return step[0].copying / step[0].bytes_copied; };
+  // Polls that find little to move cost time too, but a byte cannot take longer than on the link.
+  measured.copy_per_byte = std::min(median_over(kept, per_byte), 1 / rate);
+  measured.poll_gap = median_over(kept, [](const JobStep& step) { return step[0].poll_gap; });
 }
 
 const Trace& measurable_trace(const Run& run) {
@@ -240,8 +242,7 @@ Measurements measure(const Run& run) {
   const double rate = traced_rate(steps, measured);
   measured.traced.gbit =
       to_three_digits(std::clamp(rate / kBytesPerMicrosecondAtOneGbit, kLeastGbit, kMostGbit));
-  // Polls that find little to move cost time too, but a byte cannot take longer than on the link.
-  measured.copy_per_byte = std::min(traced_copy_per_byte(steps), 1 / rate);
+  measure_copying(steps, rate, measured);
   return measured;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 namespace lockstep::apps::explain {
 namespace {
@@ -67,6 +68,62 @@ std::vector<StepCall> with_buckets_of(const Measurements& measured, double size)
   return calls;
 }
 
+// A rank's program and its link, which takes the calls in turn.
+class StepSimulation {
+ public:
+  StepSimulation(const Measurements& measured, const Scenario& scenario, double share)
+      : scenario_(scenario),
+        copy_per_byte_(measured.copy_per_byte),
+        poll_gap_(measured.poll_gap * share) {}
+
+  void begin(const StepCall& call) {
+    calls.push_back(
+        {call, cost_of(call.op, call.bytes, scenario_.ranks, scenario_.algorithm), now});
+  }
+
+  // Calls go on behind the work, but no faster than a hop for each poll, and copying delays it.
+  void work_until(double work) {
+    double to_do = std::max(0.0, work - worked_);
+    worked_ += to_do;
+    while (next_ < calls.size()) {
+      const double needed = std::max(on_link() - copying(), calls[next_].cost.hops * poll_gap_);
+      if (left_ * needed > to_do) {
+        left_ -= to_do / needed;
+        now += to_do / needed * copying();
+        break;
+      }
+      to_do -= left_ * needed;
+      finish_call(needed + copying());
+    }
+    now += to_do;
+  }
+
+  void wait() {
+    while (next_ < calls.size()) finish_call(std::max(on_link(), copying()));
+  }
+
+  double now = 0;
+  std::vector<Prediction::Call> calls;
+
+ private:
+  double copying() const { return calls[next_].cost.sent * copy_per_byte_; }
+  double on_link() const {
+    const CallCost& cost = calls[next_].cost;
+    return cost.hops * scenario_.latency_us +
+           cost.sent / (scenario_.gbit * kBytesPerMicrosecondAtOneGbit);
+  }
+  void finish_call(double whole_time) {
+    now += std::exchange(left_, 1) * whole_time;
+    calls[next_++].end = now;
+  }
+
+  const Scenario& scenario_;
+  const double copy_per_byte_, poll_gap_;
+  double worked_ = 0;
+  size_t next_ = 0;  // The call that is under way,
+  double left_ = 1;  // and the share of it that is still to come.
+};
+
 }  // namespace
 
 double Measurements::bucket_bytes() const {
@@ -92,23 +149,20 @@ CallCost cost_of(const std::string& op, double bytes, int ranks, const std::stri
   return {op == "barrier" ? "dissemination" : "tree", levels, levels * bytes};
 }
 
-// The link takes the calls in turn, while the program works on. They meet before the update.
 Prediction predict(const Measurements& measured, const Scenario& scenario) {
   const double share = share_of_work(measured, scenario), work = measured.work() * share;
   const double bucket = std::ceil(scenario.bucket_mb * kKib * kKib);
-  const double rate = scenario.gbit * kBytesPerMicrosecondAtOneGbit;
-  Prediction prediction{.computing = work + measured.update + measured.other};
-  double held_up = 0, link_free = 0;
+  StepSimulation step(measured, scenario, share);
   for (const StepCall& call : bucket > 0 ? with_buckets_of(measured, bucket) : measured.calls) {
     if (scenario.ranks == 1) break;
-    const CallCost cost = cost_of(call.op, call.bytes, scenario.ranks, scenario.algorithm);
-    const double ready = call.ready * share + held_up;
-    link_free = std::max(link_free, ready) + cost.hops * scenario.latency_us + cost.sent / rate;
-    held_up += call.blocks ? link_free - ready : cost.sent * measured.copy_per_byte;
-    prediction.calls.push_back({call, cost, ready, link_free});
+    step.work_until(call.ready * share);
+    step.begin(call);
+    if (call.blocks) step.wait();
   }
-  prediction.step = std::max(work + held_up, link_free) + measured.update + measured.other;
-  return prediction;
+  step.work_until(work);
+  step.wait();
+  const double fixed = measured.update + measured.other;
+  return {step.now + fixed, work + fixed, std::move(step.calls)};
 }
 
 std::vector<double> speed_ups(const Measurements& measured, Scenario scenario) {

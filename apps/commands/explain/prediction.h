@@ -43,6 +43,7 @@ struct Measurements {
   double update = 0, other = 0;                   // What every rank does in full.
   double last_pass = 0;      // Where in that work the pass that fills the buckets begins.
   double copy_per_byte = 0;  // What the program's thread spends on each byte that it sends early.
+  double poll_gap = 0;       // With no progress thread: the work between two chances to move data.
   std::vector<StepCall> calls;
 
   double work() const { return loading + forward + backward; }
@@ -61,7 +62,7 @@ struct Prediction {
   struct Call {
     StepCall call;
     CallCost cost;
-    double ready, end;
+    double ready = 0, end = 0;
   };
   double step = 0, computing = 0;
   std::vector<Call> calls;

@@ -75,6 +75,34 @@ class ProgramClock {
   std::vector<Open> open_;
 };
 
+void read_copying(const ProgramClock& clock, const std::vector<const Slice*>& slices,
+                  RankStep& read) {
+  using enum ProgramClock::Doing;
+  double unattended = 0, polled_at = 0, under_way_until = 0, gaps = 0, squared_gaps = 0;
+  for (const Slice* slice : slices) {
+    const double end = slice->begin + slice->duration;
+    const ProgramClock::Reading begin = clock.at(slice->begin);
+    if (begin.doing == outside) continue;
+    if (slice->category == "send" || slice->category == "receive") {
+      const ProgramClock::Doing at_end = clock.at(end).doing;
+      const double bytes = at_end == waiting ? 0 : static_cast<double>(slice->bytes) / 2;
+      read.bytes_copied += bytes;
+      if (at_end != copying) unattended += bytes;
+    } else if (slice->category == "collective") {
+      under_way_until = std::max(under_way_until, end);
+      polled_at = begin.work();
+    } else if (slice->name == "moving data" || slice->name == "waiting") {
+      const double gap = under_way_until > slice->begin ? begin.work() - polled_at : 0;
+      gaps += gap;
+      squared_gaps += gap * gap;
+      polled_at = begin.work();
+    }
+  }
+  // Only a thread finishes transfers while the program works. Long gaps weigh by their length.
+  const bool has_thread = unattended > read.bytes_copied / 4;
+  if (!has_thread && gaps > 0) read.poll_gap = squared_gaps / gaps;
+}
+
 }  // namespace
 
 RankStep read_rank_step(const Slice& step, std::vector<const Slice*> slices) {
@@ -102,10 +130,6 @@ RankStep read_rank_step(const Slice& step, std::vector<const Slice*> slices) {
       queued_buckets.push_back(slice);
       has_bucket = true;
     }
-    if (slice->category == "send" || slice->category == "receive") {
-      const bool is_early = clock.at(slice->begin + slice->duration).doing != waiting;
-      if (is_early) read.bytes_copied += static_cast<double>(slice->bytes) / 2;
-    }
     if (slice->category != "collective") continue;
 
     work_end = step_end;
@@ -127,6 +151,7 @@ RankStep read_rank_step(const Slice& step, std::vector<const Slice*> slices) {
   read.update = all[optimizer] + all[backward] - read.backward;
   read.other = all[other];
   read.copying = all[copying];
+  read_copying(clock, slices, read);
   return read;
 }
 

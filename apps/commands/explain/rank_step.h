@@ -14,6 +14,8 @@ struct RankStep {
   double loading = 0, forward = 0, backward = 0, update = 0, other = 0, last_pass = 0;
   // The program's time in moving data between its ops, and the bytes that went each way meanwhile.
   double copying = 0, bytes_copied = 0;
+  // The usual stretch of work for which a call under way was left alone; 0 with a progress thread.
+  double poll_gap = 0;
   std::vector<Call> calls;
 
   double work() const { return loading + forward + backward; }

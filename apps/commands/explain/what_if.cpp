@@ -17,7 +17,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scenario, ranks, gbit, latency_us, bucket_mb,
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StepCall, op, bytes, ready, is_bucket, blocks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Measurements, traced, steps, rows, granule, step, loading,
                                    forward, backward, update, other, last_pass, copy_per_byte,
-                                   calls)
+                                   poll_gap, calls)
 
 namespace {
 
@@ -113,6 +113,13 @@ std::vector<std::string> assumptions_of(const Measurements& measured) {
     said.emplace_back(
         "Buckets of another size fill evenly between the traced ones, and may be cut anywhere. "
         "Real ones end where a parameter does.");
+  }
+  if (measured.poll_gap > 0) {
+    said.push_back(fmt::format(
+        "As in the trace, the ranks have no progress thread, so during backward a collective makes "
+        "at most one hop for each op, about {:.3g} ms there. Trace with LOCKSTEP_PROGRESS=thread "
+        "and a core to spare to predict for machines that have one.",
+        measured.poll_gap / 1e3));
   }
   const auto any_call = [&](auto test) {
     return std::any_of(measured.calls.begin(), measured.calls.end(), test);

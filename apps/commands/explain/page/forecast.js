@@ -1,32 +1,33 @@
 // The pictures of a prediction: its step, and its speed-up by the number of ranks.
 
-// The program's bars: its work on rows, stretched by the stalls that are drawn over it, and the rest.
-function predictedProgram(measured, { step, share, calls }) {
-  const afterWork = (work) => work * share + calls.reduce((sum, { call, stall }) => sum + (call.ready < work ? stall : 0), 0);
-  const update = step - measured.other - measured.update;
-  const backward = afterWork(measured.loading + measured.forward), done = afterWork(workOf(measured));
+// The program's bars: its work on rows, the waits that are drawn over that, and the rest.
+function predictedProgram(measured, { step, share, marks }) {
+  const timeAt = (work) => {
+    const later = marks.findIndex(({ worked }) => worked >= work * share);
+    if (later <= 0) return marks.at(later).now;
+    const from = marks[later - 1], to = marks[later];
+    return from.now + ((to.now - from.now) * (work * share - from.worked)) / (to.worked - from.worked);
+  };
+  const forward = timeAt(measured.loading), backward = timeAt(measured.loading + measured.forward);
+  const update = marks.at(-1).now;
   return [
-    [0, afterWork(measured.loading), "loading", "loading"],
-    [afterWork(measured.loading), backward, "forward", "forward"],
-    [backward, done, "backward", "backward"],
-    [done, update, "waiting", "waiting"],
-    ...calls.filter(({ ready }) => ready < done).map(({ call, ready, stall }) =>
-      [ready, ready + stall, call.blocks ? "waiting" : "transferring", ""]),
-    [update, update + measured.update, "optimizer", "optimizer"],
-    [update + measured.update, step, "other", "other"],
+    [0, forward, "loading"], [forward, backward, "forward"], [backward, timeAt(workOf(measured)), "backward"],
+    ...marks.flatMap(({ now, waited }, i) => (waited ? [[marks[i - 1].now, now, "waiting"]] : [])),
+    [update, update + measured.update, "optimizer"], [update + measured.update, step, "other"],
   ];
 }
 
 function drawPredictedStep(measured, prediction) {
   const { step, calls } = prediction;
-  const titled = (from, to, color, text, details = text || color) => {
+  const titled = (from, to, color, text = color, details = text) => {
     const made = bar(from / step, to / step, color, text);
     made.title = `${details}: ${timeText(to - from)}`;
     return made;
   };
   const program = predictedProgram(measured, prediction).filter(([from, to]) => to - from > step / 2000);
   let buckets = 0;
-  const link = calls.map(({ call, cost, begin, end }) => {
+  const link = calls.map(({ call, cost, ready, end }, i) => {
+    const begin = Math.max(ready, calls[i - 1]?.end ?? 0);
     const name = call.is_bucket ? `bucket ${buckets++}` : call.op;
     return titled(begin, end, "bucket", name, `${name}, ${sizeText(call.bytes)}, ${cost.method}, ${counted(cost.hops, "hop")}`);
   });

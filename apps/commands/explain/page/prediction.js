@@ -64,21 +64,67 @@ function withBucketsOf(measured, size) {
   return calls;
 }
 
+class StepSimulation {
+  now = 0;
+  calls = [];
+  marks = [{ worked: 0, now: 0 }];  // For the picture.
+  worked = 0;
+  next = 0;
+  left = 1;
+
+  constructor(measured, scenario, share) {
+    Object.assign(this, { scenario, copyPerByte: measured.copy_per_byte, pollGap: measured.poll_gap * share });
+  }
+
+  begin(call) {
+    const cost = costOf(call, this.scenario), { latency_us, gbit } = this.scenario;
+    const onLink = cost.hops * latency_us + cost.sent / (gbit * 125);
+    this.calls.push({ call, cost, onLink, copying: cost.sent * this.copyPerByte, ready: this.now, end: 0 });
+  }
+
+  workUntil(work) {
+    let toDo = Math.max(0, work - this.worked);
+    this.worked += toDo;
+    while (this.next < this.calls.length) {
+      const { cost, onLink, copying } = this.calls[this.next];
+      const needed = Math.max(onLink - copying, cost.hops * this.pollGap);
+      if (this.left * needed > toDo) {
+        this.left -= toDo / needed;
+        this.now += (toDo / needed) * copying;
+        break;
+      }
+      toDo -= this.left * needed;
+      this.finishCall(needed + copying);
+    }
+    this.now += toDo;
+    this.marks.push({ worked: this.worked, now: this.now });
+  }
+
+  wait() {
+    while (this.next < this.calls.length) this.finishCall(Math.max(this.calls[this.next].onLink, this.calls[this.next].copying));
+    this.marks.push({ worked: this.worked, now: this.now, waited: true });
+  }
+
+  finishCall(wholeTime) {
+    this.now += this.left * wholeTime;
+    this.left = 1;
+    this.calls[this.next++].end = this.now;
+  }
+}
+
 function predict(measured, scenario) {
   const share = shareOfWork(measured, scenario), work = workOf(measured) * share;
-  const bucket = Math.ceil(scenario.bucket_mb * KIB * KIB), rate = scenario.gbit * 125;
-  const planned = scenario.ranks === 1 ? [] : bucket > 0 ? withBucketsOf(measured, bucket) : measured.calls;
-  let heldUp = 0, linkFree = 0;
-  const calls = planned.map((call) => {
-    const cost = costOf(call, scenario);
-    const ready = call.ready * share + heldUp, begin = Math.max(linkFree, ready);
-    linkFree = begin + cost.hops * scenario.latency_us + cost.sent / rate;
-    const stall = call.blocks ? linkFree - ready : cost.sent * measured.copy_per_byte;
-    heldUp += stall;
-    return { call, cost, ready, begin, end: linkFree, stall };
-  });
+  const bucket = Math.ceil(scenario.bucket_mb * KIB * KIB);
+  const step = new StepSimulation(measured, scenario, share);
+  for (const call of scenario.ranks === 1 ? [] : bucket > 0 ? withBucketsOf(measured, bucket) : measured.calls) {
+    step.workUntil(call.ready * share);
+    step.begin(call);
+    if (call.blocks) step.wait();
+  }
+  step.workUntil(work);
+  step.wait();
   const fixed = measured.update + measured.other;
-  return { step: Math.max(work + heldUp, linkFree) + fixed, computing: work + fixed, share, calls };
+  return { step: step.now + fixed, computing: work + fixed, share, calls: step.calls, marks: step.marks };
 }
 
 function speedUps(measured, scenario) {

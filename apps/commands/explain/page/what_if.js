@@ -63,7 +63,7 @@ function showWhatIf({ measured, algorithms, assumptions, refusal }) {
   if (!measured) return;
   byId("assumptions").replaceChildren(...assumptions.map((text) => element("li", "", text)));
   byId("if-algorithm").replaceChildren(...algorithms.map((name) => element("option", "", name)));
-  fillLegend("predicted-legend", [["transferring", "moving data"], ["waiting", "waiting for the link"], ["bucket", "a collective"]]);
+  fillLegend("predicted-legend", [...PHASE_COLORS.map((name) => [name, name]), ["bucket", "a collective under way"]]);
   fillLegend("speed-up-legend", [["computing", "speed-up, by ranks"], ["optimizer", "chosen"], ["loading", "more stop paying"]]);
 
   const sliders = Object.entries(sliderStops(measured)).map(([key, stops]) => ({ key, stops, input: byId(`if-${key}`) }));
