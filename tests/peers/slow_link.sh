@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs COMMAND as two ranks on two pretend machines: each has a core and a network namespace of its
 # own, and a link of RATE joins them. Needs root and iproute2. Nothing outlives the script.
+# SLOW_LINK_CORES names the two cores; the default is "0 1".
 set -euo pipefail
 
 if [ $# -lt 2 ]; then
@@ -32,12 +33,13 @@ done
 
 export WORLD_SIZE=2 MASTER_ADDR=10.77.0.1 MASTER_PORT=29500 LOCAL_RANK=0
 export LOCKSTEP_TOKEN=link GLOO_SOCKET_IFNAME=eth0
+read -ra cores <<<"${SLOW_LINK_CORES:-0 1}"
 pids=()
 for rank in 0 1; do
   # With a host name each, the ranks do not try to share memory.
   # shellcheck disable=SC2016
   RANK=$rank ip netns exec "m$rank" unshare --uts sh -c 'hostname "$0"; exec "$@"' "m$rank" \
-    taskset -c "$rank" timeout 200 "$@" &
+    taskset -c "${cores[rank]}" timeout 200 "$@" &
   pids+=($!)
 done
 trap 'kill "${pids[@]}" 2>/dev/null' INT TERM
