@@ -47,6 +47,16 @@ void Queue::open_for_program(Pace pace, std::shared_ptr<DataBackend> host,
   sequence_ = 0;
 }
 
+// Two machines send the same bytes and get the same bits either way, but their link would idle
+// between the ring's hops.
+Algorithm Queue::algorithm_for(const Call& call) const {
+  const bool is_pair =
+      pace_.crosses_network && world_size_ == 2 && call.signature.op == Op::all_reduce;
+  return algorithm_ == Algorithm::automatic && is_pair && call.output.nbytes() <= 8 << 20
+             ? Algorithm::direct
+             : algorithm_;
+}
+
 std::shared_ptr<QueuedCall> Queue::enqueue(Call call) {
   state_.throw_if_failed();
   auto queued = std::make_shared<QueuedCall>(std::move(call), rank_, world_size_);
@@ -59,7 +69,7 @@ std::shared_ptr<QueuedCall> Queue::enqueue(Call call) {
   if (queued->backend && !queued->backend->staged()) {
     plan_signature_check(queued->plan, queued->call);
   } else {
-    plan_call(queued->plan, queued->call, algorithm_);
+    plan_call(queued->plan, queued->call, algorithm_for(queued->call));
   }
   calls_.push_back(queued);
   if (signature.op != Op::exchange) ++sequence_;

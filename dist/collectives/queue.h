@@ -31,6 +31,7 @@ class Queue {
   struct Pace {
     bool use_thread = false;
     bool may_spin = false;  // Not when ranks outnumber cores.
+    bool crosses_network = false;
   };
 
   Queue(const Settings& settings, GroupState& state, Mesh& mesh);
@@ -49,6 +50,7 @@ class Queue {
   void wait_for_all();
 
  private:
+  Algorithm algorithm_for(const Call& call) const;
   std::shared_ptr<QueuedCall> enqueue(Call call);
   void poll();
   void drive(auto finished, int64_t spin_ns = Waiter::kCallerSpinNs);

@@ -66,7 +66,8 @@ void Group::set_up_backends(const std::vector<Peer>& peers) {
                               (!device_backend_ || device_backend_->allows_thread()) &&
                               (!host_backend || host_backend->allows_thread());
   info_.progress = thread_allowed ? choose_progress(info_, cores, num_threads()) : Progress::caller;
-  queue_->open_for_program({info_.progress == Progress::thread, /*may_spin=*/cores >= 1},
+  queue_->open_for_program({info_.progress == Progress::thread, /*may_spin=*/cores >= 1,
+                            /*crosses_network=*/info_.local_world_size < settings.world_size},
                            std::move(host_backend), device_backend_);
 }
 

@@ -85,9 +85,9 @@ double cores_per_rank(const std::vector<Peer>& peers, int rank) {
 Progress choose_progress(const GroupInfo& info, double cores, int threads) {
   if (info.settings.progress != Progress::automatic) return info.settings.progress;
   const int busy = info.device == Device::cuda ? 1 : threads;
-  // Between machines the thread mostly waits for the wire, and several cores can afford it.
+  // Between machines the thread mostly waits for the wire, which would idle during each long op.
   const bool crosses_network = info.local_world_size < info.settings.world_size;
-  return cores >= busy + 1 || (crosses_network && cores >= 4) ? Progress::thread : Progress::caller;
+  return cores >= busy + 1 || crosses_network ? Progress::thread : Progress::caller;
 }
 
 }  // namespace lockstep::dist::detail
