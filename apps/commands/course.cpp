@@ -45,9 +45,9 @@ void copy_course(const std::filesystem::path& prefix, const std::filesystem::pat
 }  // namespace
 
 void add_course(cli::Command& parent, const char* invoked_as) {
+  cli::Command& course = parent.subcommand("course", "Build DDP yourself, in ten exercises");
   cli::Command& command =
-      parent.subcommand("course", "Build DDP yourself, in ten exercises")
-          .subcommand("new", "Write the exercises and their checks to a folder");
+      course.subcommand("new", "Write the exercises and their checks to a folder");
   auto& folder = command.state<std::filesystem::path>();
   command.flag("folder", folder, "A new or empty folder").value_name("DIR").required();
   command.action([&folder, invoked_as] {
@@ -60,6 +60,14 @@ void add_course(cli::Command& parent, const char* invoked_as) {
     }
     fmt::print("Wrote the course to {0}. Read {1}, and run ./course in that folder.\n",
                folder.string(), (folder / "README.md").string());
+  });
+
+  cli::Command& check = course.subcommand("check", "Points to ./course, which runs the checks");
+  auto& exercise = check.state<std::string>();
+  check.flag("exercise", exercise, "Its name or number").value_name("EXERCISE");
+  check.action([&exercise] {
+    refuse("the checks are in the folder that `lockstep course new` wrote. Run `./course{}` there",
+           exercise.empty() ? "" : " check " + exercise);
   });
 }
 

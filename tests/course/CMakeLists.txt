@@ -8,7 +8,7 @@ add_library(course_sources OBJECT EXCLUDE_FROM_ALL)
 set(course ${PROJECT_SOURCE_DIR}/apps/course)
 lockstep_sources(course_sources ${course}/project/checks/*.cpp ${course}/solutions/*.cpp)
 target_include_directories(course_sources PRIVATE ${course}/project)
-target_compile_definitions(course_sources PRIVATE LOCKSTEP_COMMAND="lockstep")
+target_compile_definitions(course_sources PRIVATE LOCKSTEP_COMMAND="lockstep" COURSE_FOLDER=".")
 target_link_libraries(course_sources PRIVATE lockstep)
 
 set(test_timeout 1000)

@@ -67,7 +67,9 @@ class Course : public testing::Test {
   void expect_drawing(const std::string& exercise, const std::string& ranks, Phrases phrases) {
     const fs::path page = fs::path("drawings") / (exercise + "-" + ranks) / "report.html";
     const Outcome outcome = course({"draw", exercise, ranks});
-    ASSERT_TRUE(contains(outcome.out, {"Wrote " + page.string()})) << outcome;
+    ASSERT_TRUE(contains(outcome.out,
+                         {"Wrote " + page.string(), "scroll down", "rounds are the course's hops"}))
+        << outcome;
     const auto chromium = find_tool("chromium");
     if (!chromium) return;
     write_file(folder_ / "visited.html", read_file(project_ / page) + R"(<script>
@@ -85,7 +87,7 @@ class Course : public testing::Test {
   }
 
   const TempDir folder_;
-  const fs::path project_ = folder_ / "my course";
+  fs::path project_ = folder_ / "my course";
 };
 
 TEST_F(Course, FromAnInstalledPackageEveryStarterFailsAndEverySolutionPasses) {
@@ -129,6 +131,29 @@ TEST_F(Course, FromAnInstalledPackageEveryStarterFailsAndEverySolutionPasses) {
     EXPECT_EQ(refused.code, 2);
     EXPECT_TRUE(contains(refused.err, {phrase}));
   }
+  EXPECT_EQ(course({"check", "exercises/05_ring.cpp"}).code, 0);
+
+  // A copy is graded by its own files, and a renamed folder still builds.
+  ASSERT_EQ(run({"cp", "-a", project_, folder_ / "copy"}).code, 0);
+  project_ = folder_ / "copy";
+  answer("02_tape", {.edits = {{"gradients(tape.size())", "gradients"}}});
+  EXPECT_TRUE(contains(course({"check", "tape"}).out, {"Your code crashed"}));
+  fs::rename(project_, folder_ / "renamed");
+  project_ = folder_ / "renamed";
+  answer("04_broadcast",
+         {.edits = {{"// BEGIN SOLUTION", "if (ranks.rank() == 1) std::abort();"}}});
+  EXPECT_TRUE(contains(course({"check", "broadcast"}).out, {"A rank crashed"}));
+  for (const std::string name : {"02_tape", "04_broadcast"}) {
+    if (!find_tool("gdb")) break;
+    const Outcome debugged = course({"debug", name});
+    EXPECT_TRUE(contains(debugged.out, {"exercises/" + name + ".cpp:"})) << debugged;
+  }
+
+  write_file(source_of("02_tape"), "no C++");
+  const Outcome broken = course({"check", "ring"});
+  EXPECT_EQ(broken.code, 1);
+  EXPECT_TRUE(
+      contains(broken.err, {"02_tape.cpp:1", "No check can run until every file compiles"}));
   EXPECT_TRUE(fs::is_empty(folder_ / "tmp"));
 }
 
@@ -145,6 +170,7 @@ TEST_F(Course, FromABuildFolderEachWrongAnswerIsToldItsMistake) {
     for (const std::string& name : names) {
       const Outcome outcome = course({"check", name});
       SCOPED_TRACE(name + ", " + left[name].back().mistake);
+      ASSERT_LT(outcome.out.size() + outcome.err.size(), 50'000u);
       EXPECT_EQ(outcome.code, 1) << outcome;
       for (const std::string& phrase : left[name].back().phrases) {
         EXPECT_TRUE(contains(outcome.out, {"not yet", phrase})) << outcome.err;
@@ -153,7 +179,16 @@ TEST_F(Course, FromABuildFolderEachWrongAnswerIsToldItsMistake) {
     }
   };
   // Other exercises call share_of, so it must be right for them.
+  const auto expect_shares_first = [&] {
+    for (const char* name : {"ring", "resume"}) {
+      EXPECT_TRUE(contains(course({"check", name}).out, {"solve exercise 3 first"})) << name;
+    }
+  };
+  answer("05_ring");
+  answer("10_resume");
+  expect_shares_first();
   while (!left["03_shares"].empty()) check_one_of_each({"03_shares"});
+  expect_shares_first();
   answer("03_shares");
   while (true) {
     std::vector<std::string> names;
@@ -166,6 +201,12 @@ TEST_F(Course, FromABuildFolderEachWrongAnswerIsToldItsMistake) {
   // The ring that is left is the one in which all send first.
   expect_drawing("ring", "3", {"Stepped 0 rounds", "Deadlock: no rank can go on"});
   EXPECT_TRUE(fs::is_empty(folder_ / "tmp"));
+}
+
+TEST_F(Course, TheCommandPointsToTheScriptForChecks) {
+  const Outcome outcome = run({program("lockstep"), "course", "check", "ring"});
+  EXPECT_EQ(outcome.code, 2);
+  EXPECT_TRUE(contains(outcome.err, {"./course check ring"}));
 }
 
 TEST_F(Course, NewLeavesAStudentsWorkAlone) {

@@ -15,11 +15,13 @@ add_compile_definitions(_GLIBCXX_ASSERTIONS)  # An index outside a vector stops 
 file(GLOB checks CONFIGURE_DEPENDS checks/*.cpp)
 add_library(checks OBJECT ${checks})
 set_target_properties(checks PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_definitions(checks PRIVATE LOCKSTEP_COMMAND="${LOCKSTEP_COMMAND}")
+target_compile_definitions(checks PRIVATE LOCKSTEP_COMMAND="${LOCKSTEP_COMMAND}"
+  COURSE_FOLDER="${PROJECT_SOURCE_DIR}")
 
 file(GLOB exercises CONFIGURE_DEPENDS exercises/[0-9][0-9]_*.cpp)
 add_executable(grader ${exercises})
 target_link_libraries(grader PRIVATE checks)
+target_compile_options(grader PRIVATE -g1)  # Line numbers, for ./course debug.
 target_precompile_headers(grader PRIVATE checks/exercises.h)
 
 enable_testing()

@@ -22,7 +22,7 @@ Tensor numbers_of_rank(const Case& task, int rank) {
   int64_t first = 0;
   while (found[first] == wanted) ++first;
   const float value = found[first];
-  const std::string where = text("On rank ", rank, ", number ", first);
+  const std::string where = text("On rank ", rank, ", data[", first, "]");
   if (!(value >= 1 && value < std::pow(4, task.ranks)) || value != std::floor(value)) {
     fail(text(where, " is ", value, ", which is no sum of the ranks' numbers."),
          "memory from empty_like is used before anything was received into it, or the sum is "
@@ -33,10 +33,16 @@ Tensor numbers_of_rank(const Case& task, int rank) {
   for (int other = 0; other < task.ranks; ++other) {
     const int64_t times = std::llround(value) >> 2 * other & 3;
     if (times == 0) continue;
-    terms += text(terms.empty() ? "" : " + ", times > 1 ? text(times, " x ") : "", "rank ", other);
+    terms += text(terms.empty() ? "" : " + ", times > 1 ? text(times, " x ") : "", "rank ", other,
+                  "'s value");
     repeated |= times > 1;
   }
-  const std::string what = text(where, " holds ", terms, ", and should hold each rank once.");
+  const std::string what =
+      text(where, " holds ", repeated ? "" : "only ", terms, ", and should be the sum over ",
+           task.ranks == 1   ? "rank 0 alone"
+           : task.ranks == 2 ? "ranks 0 and 1"
+                             : text("ranks 0 to ", task.ranks - 1),
+           ".");
   if (repeated) {
     fail(what,
          "a finished sum is added where it should be copied, or a piece is added to the wrong "

@@ -15,6 +15,17 @@ LayerGradients gradients_by_autograd(const LayerGradients& at, const Tensor& dy,
   return {x.grad(), weight.grad(), bias.grad()};
 }
 
+LayerGradients gradients_by_student(const LayerGradients& at, const Tensor& dy) {
+  try {
+    return layer_backward(at.x, at.weight, at.bias, dy);
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find("u8") == std::string_view::npos) throw;
+    fail(text("Your code throws: ", error.what()),
+         "gt gives bytes, which do not mix with floats. Use where(mask, a, 0) in place of a * "
+         "mask.");
+  }
+}
+
 // `size` is the number of rows, and `option` that of outputs.
 NamedTensors try_backward(Ranks&, const Case& task) {
   const LayerGradients at{noise({task.size, kLayerInputs}, 1),
@@ -22,7 +33,7 @@ NamedTensors try_backward(Ranks&, const Case& task) {
   const Tensor dy = noise({task.size, task.option}, 4);
   const LayerGradients right = gradients_by_autograd(at, dy, true);
   const LayerGradients without_relu = gradients_by_autograd(at, dy, false);
-  const LayerGradients found = layer_backward(at.x, at.weight, at.bias, dy);
+  const LayerGradients found = gradients_by_student(at, dy);
 
   const auto compare = [&](const char* name, Tensor LayerGradients::* member, const char* cause) {
     const Tensor& own = found.*member;

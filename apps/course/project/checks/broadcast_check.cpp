@@ -37,6 +37,20 @@ void judge_broadcast(const Case& task, const Outcome& outcome) {
   }
 }
 
+NamedTensors try_broadcast(Ranks& ranks, const Case& task) {
+  ranks.cause_of_high_peer =
+      "the last hop may have fewer receivers than senders. Send only if the peer's place is below "
+      "size.";
+  if (task.option != 0) {
+    const std::string to_rank = "Turn the place back into a rank: (place + root) % size.";
+    ranks.cause_of_high_peer = "a missing % size. " + to_rank;
+    ranks.cause_of_own_peer = "a place is used as a rank. " + to_rank;
+  }
+  const Tensor data = noise({task.size}, ranks.rank());
+  tree_broadcast(ranks, data, static_cast<int>(task.option));
+  return {{"data", data}};
+}
+
 }  // namespace
 
 Check broadcast_check() {
@@ -56,11 +70,7 @@ Check broadcast_check() {
                 return text("With ", counted(task.ranks, "rank"), ", ",
                             counted(task.size, "number"), " and root ", task.option);
               },
-          .on_rank = [](Ranks& ranks, const Case& task) -> NamedTensors {
-            const Tensor data = noise({task.size}, ranks.rank());
-            tree_broadcast(ranks, data, static_cast<int>(task.option));
-            return {{"data", data}};
-          },
+          .on_rank = try_broadcast,
           .judge = judge_broadcast,
           .cause_of_errors = "`data` has one dimension, and may be empty."};
 }

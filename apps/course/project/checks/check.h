@@ -19,7 +19,8 @@ struct Outcome {
   Journals journals;
   Replay replay;
   std::string failure;  // Why the job did not finish, if it did not.
-  std::string blank;    // The place of a blank that it reached.
+  bool crashed = false;
+  std::string blank;  // The place of a blank that it reached.
 
   // Through send and exchange, and given to collectives.
   int64_t bytes_sent(int rank) const;

@@ -17,11 +17,39 @@ namespace {
 // Of the processor's time, which a busy machine does not use up.
 constexpr int kMostCpuSeconds = 3;
 constexpr std::chrono::seconds kLongestCase{60};
+// Of what one rank prints in one case.
+constexpr int kMostLines = 100;
+constexpr size_t kMostBytes = 20'000;
 
 std::filesystem::path job_folder(const Case& task) { return task.folder / "job"; }
 
 std::filesystem::path results_path(const Case& task, int rank) {
   return job_folder(task) / text("results", rank);
+}
+
+std::filesystem::path output_path(const Case& task, int rank) {
+  return job_folder(task) / text("output", rank);
+}
+
+// A file, unlike a pipe to a thread, keeps the last words before a crash.
+void print_to(const std::filesystem::path& path) {
+  for (std::FILE* stream : {stdout, stderr}) {
+    if (!std::freopen(path.c_str(), "a", stream)) throw Error("cannot write to " + path.string());
+    std::setvbuf(stream, nullptr, _IONBF, 0);
+  }
+}
+
+void show_output(const Case& task, int rank) {
+  std::ifstream file(output_path(task, rank));
+  std::string start(kMostBytes, '\0');
+  start.resize(file.read(start.data(), kMostBytes).gcount());
+  std::istringstream lines(start);
+  const std::string tag = task.ranks > 1 ? text("[rank ", rank, "] ") : "";
+  std::string line;
+  for (int i = 0; i < kMostLines && std::getline(lines, line); ++i)
+    std::cout << tag << line << '\n';
+  if (lines.peek() != EOF || file.peek() != EOF)
+    std::cout << tag << "(The rest of the output is left out.)\n";
 }
 
 bool has_failed(const std::vector<Entry>& journal) {
@@ -36,6 +64,9 @@ bool has_failed(const std::vector<Entry>& journal) {
   const auto start = Clock::now();
   while (true) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5) + (Clock::now() - start) / 8);
+    if (std::ftell(stdout) > long{kMostBytes} || std::ftell(stderr) > long{kMostBytes}) {
+      print_to("/dev/null");
+    }
     const Journals journals = read_journals(job_folder(task), task.ranks);
     const Replay played = replay(journals);
     if (played.finished || !played.fault.empty()) break;
@@ -105,18 +136,35 @@ std::string first_of_kind(const Journals& journals, Entry::Kind kind, bool name_
 }
 
 // One failure brings others with it, so the likeliest to be the first is chosen.
-std::string find_failure(const Outcome& outcome, int exit_code) {
+std::string find_failure(const Check& check, const Outcome& outcome) {
   const std::string crash = with_cause(
-      "A rank crashed; the lines above say which.",
+      text(outcome.journals.size() > 1 ? "A rank crashed; the lines above say which."
+                                       : "Your code crashed (\"rank 0\" above is its process).",
+           " To find the line, run ./course debug ", check.name,
+           ", which needs gdb, or print before each step."),
       "an index outside a vector, a reference into a vector that has since grown, a division by "
       "zero, a missing return, or a recursion that never ends.");
   for (const std::string& failure :
        {outcome.replay.fault, first_of_kind(outcome.journals, Entry::mistake),
-        first_of_kind(outcome.journals, Entry::error), exit_code != 0 ? crash : "",
+        first_of_kind(outcome.journals, Entry::error), outcome.crashed ? crash : "",
         first_of_kind(outcome.journals, Entry::lost)}) {
     if (!failure.empty()) return failure;
   }
   return outcome.replay.finished ? "" : "A rank ended before your function had returned.";
+}
+
+// `wrapper` is a command that starts each rank, or empty.
+int run_ranks(std::vector<std::string> wrapper, const std::string& program, const Check& check,
+              const Case& task) {
+  std::filesystem::remove_all(job_folder(task));
+  std::filesystem::create_directory(job_folder(task));
+  std::cout.flush();
+  dist::Job job{.command = std::move(wrapper), .nproc = task.ranks, .tag_output = task.ranks > 1};
+  job.command.insert(job.command.end(), {program, "--rank", check.name, text(task.size),
+                                         text(task.option), task.folder});
+  const int code = dist::run_job(job);
+  if (code == 128 + SIGINT || code == 128 + SIGTERM) throw Interrupted{code};
+  return code;
 }
 
 }  // namespace
@@ -134,30 +182,31 @@ Scratch::~Scratch() {
 }
 
 Outcome run_case(const std::string& program, const Check& check, const Case& task) {
-  std::filesystem::remove_all(job_folder(task));
-  std::filesystem::create_directory(job_folder(task));
-  std::cout.flush();
-  const int code = dist::run_job(
-      {.command = {program, "--rank", check.name, text(task.size), text(task.option), task.folder},
-       .nproc = task.ranks});
-  if (code == 128 + SIGINT || code == 128 + SIGTERM) throw Interrupted{code};
+  const int code = run_ranks({}, program, check, task);
+  for (int rank = 0; rank < task.ranks; ++rank) show_output(task, rank);
 
-  Outcome outcome{.journals = read_journals(job_folder(task), task.ranks)};
+  Outcome outcome{.journals = read_journals(job_folder(task), task.ranks), .crashed = code != 0};
   if (code == 2 && outcome.journals[0].empty()) throw InputError("the ranks could not start");
   outcome.replay = replay(outcome.journals);
   outcome.blank = first_of_kind(outcome.journals, Entry::blank, /*name_rank=*/false);
-  outcome.failure = find_failure(outcome, code);
+  outcome.failure = find_failure(check, outcome);
   for (int rank = 0; rank < task.ranks && outcome.failure.empty(); ++rank) {
     outcome.results.push_back(load_safetensors(results_path(task, rank)).tensors);
   }
   return outcome;
 }
 
+void debug_case(const std::string& program, const Check& check, const Case& task) {
+  run_ranks({"gdb", "-batch", "-nx", "-return-child-result", "-ex", "run", "-ex", "backtrace 20",
+             "--args"},
+            program, check, task);
+}
+
 void be_a_rank(const Check& check, Case task) {
-  std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);  // What was printed must survive a crash.
   const dist::ProcessGroup group = dist::init_process_group({.device = "cpu", .threads = 1});
   group.barrier();  // No rank may leave while another is still setting up.
   task.ranks = group.world_size();
+  print_to(output_path(task, group.rank()));
   Journal journal(job_folder(task), group.rank());
   std::thread watcher([&] { watch_job(task, journal); });
   journal.write(work(check, task, group, journal));

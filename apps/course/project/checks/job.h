@@ -25,6 +25,8 @@ struct Interrupted {
 
 // Starts `program --rank NAME SIZE OPTION FOLDER` once for each rank, and waits for them.
 Outcome run_case(const std::string& program, const Check& check, const Case& task);
+// Runs the case again with each rank under gdb, which prints the calls that led to a crash.
+void debug_case(const std::string& program, const Check& check, const Case& task);
 [[noreturn]] void be_a_rank(const Check& check, Case task);
 
 }  // namespace course

@@ -14,6 +14,7 @@ namespace {
 
 constexpr const char* kUsage = R"(./course                   Shows which exercises are solved
 ./course check EXERCISE    Checks one, by its name or number, and says what is wrong
+./course debug EXERCISE    Finds the line of a crash, with gdb
 ./course draw EXERCISE [N] Draws your ring or halving_doubling on N ranks, 4 by default
 )";
 
@@ -32,11 +33,12 @@ std::string stem_of(const Check& check) {
 }
 
 const Check& find_check(const std::string& word) {
+  const std::string given = std::filesystem::path(word).stem();  // Of exercises/05_ring.cpp too.
   std::string names;
   for (const Check& check : all_checks()) {
     const std::string stem = stem_of(check);
     for (const std::string& name : {check.name, stem, stem.substr(0, 2), text(number_of(check))}) {
-      if (word == name) return check;
+      if (given == name) return check;
     }
     names += ", " + check.name;
   }
@@ -48,9 +50,10 @@ struct Verdict {
   std::string state, advice;  // No advice: solved.
 };
 
-Verdict still_blank(const Check& check, const std::string& place) {
-  return {"to do", text("There is a blank at exercises/", place, ". Read exercises/",
-                        stem_of(check), ".md, and put your code in place of blank().")};
+Verdict still_blank(const std::string& place) {
+  return {"to do",
+          text("There is a blank at exercises/", place, ". Read exercises/",
+               place.substr(0, place.find('.')), ".md, and put your code in place of blank().")};
 }
 
 // Nothing if the outcome is right.
@@ -64,15 +67,29 @@ std::string find_mistake(const Check& check, const Case& task, const Outcome& ou
   }
 }
 
+Verdict grade(const std::string& program, const Check& check);
+
+// Nothing, unless the exercise calls a share_of that is not right yet.
+std::string missing_shares(const std::string& program, const Check& check) {
+  if (check.name == "shares") return "";
+  std::ostringstream code;
+  code << std::ifstream(text(COURSE_FOLDER "/exercises/", stem_of(check), ".cpp")).rdbuf();
+  if (code.str().find("share_of") == std::string::npos) return "";
+  if (grade(program, find_check("shares")).advice.empty()) return "";
+  return "Your code calls share_of, so solve exercise 3 first: ./course check shares";
+}
+
 // Stops at the first case that fails. The simplest cases come first.
 Verdict grade(const std::string& program, const Check& check) {
   const Scratch scratch;
   for (Case task : check.cases) {
     task.folder = scratch.path();
     const Outcome outcome = run_case(program, check, task);
-    if (!outcome.blank.empty()) return still_blank(check, outcome.blank);
+    if (outcome.blank.starts_with(stem_of(check))) return still_blank(outcome.blank);
     const std::string mistake = find_mistake(check, task, outcome);
-    if (!mistake.empty()) return {"not yet", mistake};
+    if (mistake.empty()) continue;
+    if (auto advice = missing_shares(program, check); !advice.empty()) return {"not yet", advice};
+    return outcome.blank.empty() ? Verdict{"not yet", mistake} : still_blank(outcome.blank);
   }
   return {"solved", ""};
 }
@@ -83,6 +100,20 @@ int check_one(const std::string& program, const Check& check) {
   if (advice.empty()) std::cout << ", in all " << check.cases.size() << " cases";
   std::cout << (advice.empty() ? "" : "\n\n") << advice << '\n';
   return advice.empty() ? 0 : 1;
+}
+
+int debug(const std::string& program, const Check& check) {
+  const Scratch scratch;
+  for (Case task : check.cases) {
+    task.folder = scratch.path();
+    if (!run_case(program, check, task).crashed) continue;
+    debug_case(program, check, task);
+    std::cout
+        << "\nIn gdb's list of calls, the first that names a file in exercises/ is your line.\n";
+    return 1;
+  }
+  std::cout << "No case crashes. Run ./course check " << check.name << '\n';
+  return 0;
 }
 
 int show_progress(const std::string& program) {
@@ -109,11 +140,12 @@ int draw(const std::string& program, const Check& check, const std::string& coun
       ranks > kMostDrawnRanks) {
     throw InputError(text("draw takes 2 to ", kMostDrawnRanks, " ranks, not '", count, "'"));
   }
+  if (auto advice = missing_shares(program, check); !advice.empty()) throw Error(advice);
   const Scratch scratch;
   // Once with the numbers that show mistakes best, and once with those that can be followed.
   Case task{.ranks = ranks, .size = 8 * int64_t{ranks}, .folder = scratch.path()};
   const Outcome judged = run_case(program, check, task);
-  if (!judged.blank.empty()) throw Error(still_blank(check, judged.blank).advice);
+  if (!judged.blank.empty()) throw Error(still_blank(judged.blank).advice);
   const std::string mistake = find_mistake(check, task, judged);
   if (!mistake.empty()) std::cout << mistake << "\n\n";
   task.option = kTraceable;
@@ -123,7 +155,9 @@ int draw(const std::string& program, const Check& check, const std::string& coun
   const auto folder = std::filesystem::path("drawings") / text(check.name, '-', ranks);
   std::filesystem::create_directories(folder);
   write_file_atomically(folder / "trace.json", trace_of(outcome, "your " + check.name));
-  std::cout.flush();
+  std::cout << "On the page, scroll down to \"The all-reduce, chunk by chunk\", and press \"Next "
+               "round\".\nIts rounds are the course's hops."
+            << std::endl;
   return dist::run_job({.command = {LOCKSTEP_COMMAND, "explain", folder}, .tag_output = false});
 }
 
@@ -131,6 +165,7 @@ int dispatch(const std::string& program, const std::vector<std::string>& words) 
   const size_t count = words.size();
   if (count == 0) return show_progress(program);
   if (words[0] == "check" && count == 2) return check_one(program, find_check(words[1]));
+  if (words[0] == "debug" && count == 2) return debug(program, find_check(words[1]));
   if (words[0] == "draw" && (count == 2 || count == 3)) {
     return draw(program, find_check(words[1]), count == 3 ? words[2] : "4");
   }

@@ -35,13 +35,13 @@ Transfer size_of_operand(const Tensor& tensor, CallSite site) {
   return {-1, tensor.numel(), static_cast<int64_t>(tensor.nbytes())};
 }
 
-void require_rank(int peer, int size, CallSite site) {
+void require_rank(int peer, const Ranks& ranks, CallSite site) {
+  const int size = ranks.size();
   if (peer >= 0 && peer < size) return;
   fail(text("The call at ", place_of(site), " names rank ", peer, ", but the ranks are 0 to ",
             size - 1, "."),
        peer < 0 ? "in C++, -1 % size is -1. Add size before you take the remainder."
-                : "a missing % size, or code that works only if the number of ranks is a power "
-                  "of two.");
+                : ranks.cause_of_high_peer);
 }
 
 void call_library(const std::function<void()>& call) {
@@ -61,10 +61,10 @@ void Ranks::transfer(const Tensor* outgoing, int to, const Tensor* incoming, int
   std::vector<dist::Message> sends, receives;
   const auto add_part = [&](const Tensor* tensor, int peer, std::vector<dist::Message>& list) {
     if (tensor == nullptr) return Transfer{};
-    require_rank(peer, size(), site);
+    require_rank(peer, *this, site);
     if (peer == rank()) {
       fail(text("The call at ", place_of(site), " names the rank that makes it."),
-           "a loop that runs once too often. A lone rank has nothing to send.");
+           cause_of_own_peer);
     }
     Transfer part = size_of_operand(*tensor, site);
     part.peer = peer;
@@ -118,7 +118,7 @@ Pending Ranks::start(const std::string& name, const Tensor& data, CallSite site,
 }
 
 void Ranks::broadcast(const Tensor& data, int root, CallSite site) {
-  require_rank(root, size(), site);
+  require_rank(root, *this, site);
   start(text("broadcast from rank ", root), data, site, [&](const Tensor& copy) {
     return group_.broadcast_async(copy, root, site);
   }).wait(site);

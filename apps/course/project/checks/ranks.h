@@ -45,6 +45,11 @@ class Ranks {
 
   // For the checks.
   Ranks(const dist::ProcessGroup& group, Journal& journal) : group_(group), journal_(journal) {}
+  // The usual causes of a peer that is past the last rank, and of one that is the caller.
+  std::string cause_of_high_peer =
+      "a missing % size, or code that works only if the number of ranks is a power of two.";
+  std::string cause_of_own_peer =
+      "a loop that runs once too often. A lone rank has nothing to send.";
   Journal& journal() { return journal_; }
   int process_id() const { return group_.info().ranks[rank()].pid; }
 

@@ -84,8 +84,10 @@ void judge_resume(const Case& task, const Outcome& outcome) {
     if (shares[0].begin != batch.begin) {
       fail(text("At step ", step, ", rank 0 begins at row ", shares[0].begin,
                 ", but the batch at row ", batch.begin, "."),
-           "the place in the data is counted in this rank's rows, which change with the number "
-           "of ranks. Count whole batches.");
+           shares[0].begin == 0 ? "`step` is not used. Step s begins at row s * batch."
+                                : "the place in the data is counted in this rank's rows, which "
+                                  "change with the number "
+                                  "of ranks. Count whole batches.");
     }
     require_shares(shares, batch);
   }
