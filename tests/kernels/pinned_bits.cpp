@@ -107,7 +107,7 @@ struct Pinned {
 constexpr Pinned kPinned[] = {{"mlp", classify<apps::Mlp>, 0x0029b5f0eab6f60f},
                               {"cnn", classify<apps::Cnn>, 0xc0bc19d41e215375},
                               {"gpt", predict_tokens, 0x266f59e3298bca6c},
-                              {"functions", other_functions, 0x36117a0c23104385}};
+                              {"functions", other_functions, 0xf6b7c1f8df322d41}};
 
 }  // namespace
 

@@ -6,7 +6,6 @@ namespace {
 
 // A block of the right matrix takes about 256 KiB, for L2. A strip of the left one stays in L1.
 constexpr int64_t kBlockDepth = 272, kBlockColumns = 256, kBlockRows = 8 * kTileRows;
-constexpr int64_t kFloatsAhead = 1024;  // The processor's own prefetching stops at each page.
 constexpr int64_t kMultiplyAddsPerElement = 8;  // To compare a product's cost with kGrain.
 
 float* advanced(float* pointer, int64_t offset) {
@@ -65,20 +64,54 @@ LOCKSTEP_INLINE Strided operand(const Matrix& matrix, DType dtype, int64_t index
   return matrix.transposed ? stored.transposed() : stored;
 }
 
+// The products of `row` with several others. Element k goes to partial sum k % 16 at any width.
+template <int kCount>
+LOCKSTEP_INLINE void dot_each(int64_t depth, const float* row, const float* (&others)[kCount],
+                              float (&results)[kCount]) {
+  constexpr int kChains = 16 / kLanes;
+  Vec sums[kCount][kChains];
+  LOCKSTEP_UNROLL for (int i = 0; i < kCount * kChains; ++i) sums[i / kChains][i % kChains] =
+      Vec(0.f);
+  const auto add = [&](int chain, int64_t k, auto lanes) LOCKSTEP_LOOP {
+    LOCKSTEP_UNROLL for (int i = 0; i < kCount; ++i) sums[i][chain] =
+        sums[i][chain] + lanes.get(row + k) * lanes.get(others[i] + k);
+  };
+  for (int64_t k = 0; k < depth;) {
+    LOCKSTEP_UNROLL for (int chain = 0; chain < kChains; ++chain, k += kLanes) {
+      if (k + kLanes <= depth) {
+        add(chain, k, Whole{});
+      } else if (k < depth) {
+        add(chain, k, Tail{depth - k});
+      }
+    }
+  }
+  LOCKSTEP_UNROLL for (int i = 0; i < kCount; ++i) {
+    LOCKSTEP_UNROLL for (int half = kChains / 2; half > 0; half /= 2) {
+      LOCKSTEP_UNROLL for (int c = 0; c < half; ++c) sums[i][c] = sums[i][c] + sums[i][c + half];
+    }
+    results[i] = lane_sum(sums[i][0]);
+  }
+}
+
 // One row by a linear layer's weights, as for each token of a generated text. Memory sets the pace,
-// so the weights are read once and in order, not packed.
+// so the weights are not packed. They are read once, in a few streams, since a core fetches only so
+// much ahead of each.
 void multiply_row(int64_t columns, int64_t depth, const float* row, const Strided& b,
                   const Destination& c, float* gelu) {
+  constexpr int kStreams = 4;
   each_stretch(columns, depth, [&](int64_t first, int64_t count) {
-    for (int64_t j = first; j < first + count; ++j) {
-      const float* weights = b.from(0, j).data;
-      float sum = sum_over(depth, [=](int64_t k, auto lanes) LOCKSTEP_LOOP {
-        __builtin_prefetch(weights + k + kFloatsAhead);
-        return lanes.get(row + k) * lanes.get(weights + k);
-      });
-      if (c.accumulate) sum = c.data[j] + sum;
-      if (c.bias != nullptr) sum += c.bias[j];
-      c.data[j] = c.relu ? op::Relu::value(sum, 0) : sum;
+    const int64_t part = divide_up(count, kStreams), end = first + count;
+    for (int64_t start = first; start < first + part; ++start) {
+      const float* weights[kStreams];
+      float sums[kStreams];
+      LOCKSTEP_UNROLL for (int i = 0; i < kStreams; ++i) weights[i] =
+          b.from(0, lesser(start + i * part, end - 1)).data;
+      dot_each(depth, row, weights, sums);
+      for (int64_t i = 0, j = start; j < end; ++i, j += part) {
+        float sum = c.accumulate ? c.data[j] + sums[i] : sums[i];
+        if (c.bias != nullptr) sum += c.bias[j];
+        c.data[j] = c.relu ? op::Relu::value(sum, 0) : sum;
+      }
     }
     if (gelu != nullptr) apply_gelu(1, count, c.from(0, first), gelu + first);
   });
