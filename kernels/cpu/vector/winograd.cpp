@@ -105,7 +105,10 @@ void gather_weight_gradient(const Conv& shape, Points dfilters, int64_t chunks, 
   transpose_unpadded(taps, width, count, shape.out_channels, dweight, count);
 }
 
-bool is_wide(const Conv& shape) { return shape.in_channels * shape.out_channels > 64 * 128; }
+// In between, it pays only for images of few tiles.
+bool is_wide(const Conv& shape) {
+  return shape.in_channels * shape.out_channels > (Tiling(shape).tiles() <= 16 ? 64 : 128) * 128;
+}
 
 int64_t cost_of_image(const Conv& shape) {
   return shape.in_channels * shape.out_channels * shape.y.out * shape.x.out;

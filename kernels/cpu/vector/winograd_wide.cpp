@@ -6,7 +6,7 @@
 namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT::winograd {
 namespace {
 
-constexpr int64_t kTilesInRun = 144, kBlockIn = 64, kBlockOut = 64;
+constexpr int64_t kTilesInRun = 144, kBlockIn = 64, kBlockOut = 64, kStripRows = 6 * kTileRows;
 
 // Nine taps for each pair of channels of a block, and their points.
 struct FilterBlock {
@@ -38,20 +38,15 @@ class Run : Tiling {
   void convolve(const float* x, const Fill& fill, const float* bias, bool relu, Output y,
                 const Plain& plain) const {
     read<kB>(input, x, patches_);
-    each_row(divide_up(output.channels, kBlockOut), kGrain, [&](int64_t index) {
-      const FilterBlock block;
-      const int64_t out = index * kBlockOut, outs = lesser(kBlockOut, output.channels - out);
-      for (int64_t in = 0; in < input.channels; in += kBlockIn) {
-        const int64_t ins = lesser(kBlockIn, input.channels - in);
-        fill(block, in, ins, out, outs);
-        for (int point = 0; point < kPoints; ++point) {
-          multiply(images_ * tiles(), round_up(outs, kLanes), ins,
-                   {patches_.matrix(point) + in, patches_.width, 1},
-                   {block.points.matrix(point), kBlockOut},
-                   {products_.matrix(point) + out, products_.width, in > 0});
-        }
-      }
-    });
+    // Where threads outnumber the blocks of outputs, they share a block's tiles.
+    const int64_t rows = images_ * tiles(), strips = divide_up(rows, kStripRows);
+    parallel_for(
+        divide_up(output.channels, kBlockOut) * strips, kGrain, [&](int64_t begin, int64_t end) {
+          for (int64_t block = begin / greater(strips, 1); block * strips < end; ++block) {
+            multiply_block(fill, block * kBlockOut, greater(begin - block * strips, 0) * kStripRows,
+                           lesser((end - block * strips) * kStripRows, rows));
+          }
+        });
     pad_bias(bias, output.channels, bias_);
     each_row(images_, output.size(), [&](int64_t i) {
       if (is_even_[i] == 0) return plain(first_ + i);
@@ -97,6 +92,24 @@ class Run : Tiling {
     products_.data = patches_.data + patches_.size();
     bias_ = products_.data + products_.size();
     is_even_ = bias_ + output.depth;
+  }
+
+  // The products of tiles [first, end), for the block of outputs from `out`.
+  template <class Fill>
+  void multiply_block(const Fill& fill, int64_t out, int64_t first, int64_t end) const {
+    const FilterBlock block;
+    const int64_t outs = lesser(kBlockOut, output.channels - out);
+    for (int64_t in = 0; in < input.channels; in += kBlockIn) {
+      const int64_t ins = lesser(kBlockIn, input.channels - in);
+      fill(block, in, ins, out, outs);
+      for (int point = 0; point < kPoints; ++point) {
+        multiply(
+            end - first, round_up(outs, kLanes), ins,
+            {patches_.matrix(point) + first * patches_.width + in, patches_.width, 1},
+            {block.points.matrix(point), kBlockOut},
+            {products_.matrix(point) + first * products_.width + out, products_.width, in > 0});
+      }
+    }
   }
 
   Points rows_of(int64_t image, Points points) const {
