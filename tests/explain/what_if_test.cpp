@@ -139,6 +139,21 @@ TEST_F(KnownTrace, StandsStillForACallThatTheProgramWaitsIn) {
   EXPECT_DOUBLE_EQ(step_ms("gbit=1,latency-us=0"), 6.7 + 2 + 12 + 2);
 }
 
+TEST_F(KnownTrace, WorksOnBesideACallThatOutlastsTheWait) {
+  add("call", "waiting", 2, 2.3);
+  add("collective", "all_gather", 2.2, 3, 500'000);
+  EXPECT_DOUBLE_EQ(step_ms("gbit=1,latency-us=0"), 6.7 + 12 + 2);
+}
+
+TEST_F(KnownTrace, KnowsThatAutoExchangesDirectlyBetweenTwoMachines) {
+  for (Json& event : trace_["traceEvents"]) event["args"]["method"] = "direct";
+  write_file(folder_ / "trace.json", trace_.dump());
+  EXPECT_EQ(step_ms("ranks=16"), step_ms("ranks=16,algorithm=direct"));
+  trace_["lockstep"]["ranks"][1]["host"] = "another";
+  write_file(folder_ / "trace.json", trace_.dump());
+  EXPECT_EQ(step_ms("ranks=16"), step_ms("ranks=16,algorithm=auto"));
+}
+
 TEST_F(KnownTrace, TakesTheBandwidthFromAShortCallIfTheLongOnesWerePolled) {
   add("collective", "all_gather", 2, 2.07, 200'000);  // 100 kB in 20 us, after the latency.
   EXPECT_EQ(what_if(folder_, "")["gbit"], 40);

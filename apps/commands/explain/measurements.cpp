@@ -97,9 +97,10 @@ std::vector<StepCall> usual_calls(const std::vector<JobStep>& steps, int ranks, 
 }
 
 // The trace names what each all-reduce used. If auto would have chosen the same, it was auto.
-std::string traced_algorithm(const RankStep& step, int ranks) {
+std::string traced_algorithm(const RankStep& step, int ranks, bool is_pair_of_machines) {
   for (const RankStep::Call& call : step.calls) {
     const std::string& method = call.slice->method;
+    if (is_pair_of_machines && method == "direct" && call.bytes <= 8 << 20) continue;
     if (call.op == "all_reduce" && method != cost_of(call.op, call.bytes, ranks, "auto").method &&
         std::count(kPredictedAlgorithms.begin(), kPredictedAlgorithms.end(), method) > 0) {
       return method;
@@ -227,7 +228,8 @@ Measurements measure(const Run& run) {
   Measurements measured{
       .traced = {.ranks = ranks,
                  .latency_us = to_three_digits(std::min(traced_latency(trace), kMostLatencyUs)),
-                 .algorithm = traced_algorithm(steps[0][0], ranks)},
+                 .algorithm = traced_algorithm(
+                     steps[0][0], ranks, ranks == 2 && trace.ranks[0].host != trace.ranks[1].host)},
       .steps = std::ssize(steps),
       .rows = run.batch.rows,
       .granule = run.batch.granule,

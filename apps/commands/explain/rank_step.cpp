@@ -138,9 +138,11 @@ RankStep read_rank_step(const Slice& step, std::vector<const Slice*> slices) {
                            slice->bytes > 0 && queued_buckets.front()->bytes == slice->bytes;
     const double ready = is_bucket ? clock.at(queued_buckets.front()->begin).work() : begin.work();
     if (is_bucket) queued_buckets.pop_front();
-    read.calls.push_back({{slice->name, static_cast<double>(slice->bytes), ready, is_bucket,
-                           /*blocks=*/!is_bucket && begin.doing == waiting},
-                          slice});
+    // Exact mode begins calls while it waits for others, and then works on beside them.
+    const bool blocks = !is_bucket && begin.doing == waiting &&
+                        clock.at(slice->begin + slice->duration).work() <= begin.work();
+    read.calls.push_back(
+        {{slice->name, static_cast<double>(slice->bytes), ready, is_bucket, blocks}, slice});
   }
 
   const auto all = clock.at(step_end).spent;

@@ -31,7 +31,10 @@ double real_between(const std::string& text, double low, double high) {
 
 double bucket_size(const std::string& text, const Measurements& measured) {
   const double total = measured.bucket_bytes() / (1 << 20), size = cli::parse_real(text);
-  if (total == 0) refuse("cannot be changed, since the traced step all-reduces no buckets");
+  if (total == 0)
+    refuse(
+        "cannot be changed, since the traced step all-reduces no buckets. In exact mode, trace "
+        "again with another --bucket-mb");
   if (size < total / kMostPredictedBuckets) {
     refuse("must cut {:.3g} MiB of gradients into at most {} buckets, but got {}", total,
            kMostPredictedBuckets, text);
