@@ -280,6 +280,8 @@ Trainer::Trainer(nn::Module& model, nn::Optimizer& optimizer, nn::DataLoader& lo
   agreed["couples_rows"] = options.couples_rows ? "on" : "off";
   agreed["activations"] = to_string(options.activations);
   agreed["shares"] = detail::describe_shares(options);
+  if (options.exact)
+    agreed["--bucket-mb"] = settings.bucket_mb ? fmt::format("{}", *settings.bucket_mb) : "default";
   agreed["elastic"] = settings.elastic ? fmt::format("down to {}", settings.min_ranks) : "off";
   detail::require_agreement(agreed, group);
   if (settings.join.empty()) detail::require_valid_shares(options, group.world_size());
