@@ -60,7 +60,8 @@ void watch_transfers(const activity::Event& event) {
   using Kind = activity::Event::Kind;
   if (event.kind != Kind::send && event.kind != Kind::receive) return;
   const int64_t step = activity::step + 1;
-  if (activity::phase == activity::Phase::waiting) {
+  // A step's exchange begins in backward, and may end there.
+  if (activity::phase == activity::Phase::backward || activity::phase == activity::Phase::waiting) {
     if (std::string_view(event.name) == "exchange") reach("reduction", step);
     if (event.kind == Kind::send && step == number_in("LAG", 0)) std::this_thread::sleep_for(100ms);
   } else if (std::string_view(event.name) == "exchange") {
