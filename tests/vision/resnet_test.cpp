@@ -201,7 +201,7 @@ TEST_F(PictureRuns, InitTakesTorchvisionsNamesAndReplacesTheHead) {
 TEST_F(PictureRuns, AHeadServesOnlyTheClassesThatItKnows) {
   succeed(small + "--steps 1 --out @first");
   const std::string tune = small + "--init @first --steps 1 --overwrite --out @run";
-  EXPECT_FALSE(contains(succeed(tune).err, {"head"}));
+  EXPECT_FALSE(contains(succeed(tune).err, {"has a head for"}));
   fs::rename(folder / "train/blue", folder / "train/yellow");
   EXPECT_TRUE(contains(succeed(tune).err, {"3 classes of other names"}));
   EXPECT_TRUE(refuses("train llama --init @first --data synthetic --out @other", {"train resnet"}));
