@@ -104,8 +104,10 @@ def compare_steps(
     # A step at the rate 0 makes a folder with a new head, from which both sides start.
     lockstep(args, *common, *init, "--lr", 0, "--steps", 1, "--out", start)
     lockstep(args, *common, "--init", start, "--lr", rate, "--steps", steps, "--out", end)
-    model = timm.create_model(f"local-dir:{start}", pretrained=True)
-    batches = islice(DataLoader(ImageFolder(data, transform_of(model)), 16), steps)
+    # In f64, since PyTorch's own f32 strays from that by more than the limit.
+    model = timm.create_model(f"local-dir:{start}", pretrained=True).double()
+    loader = DataLoader(ImageFolder(data, transform_of(model)), 16)
+    batches = ((x.double(), y) for x, y in islice(loader, steps))
     train(model, torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9), batches)
 
     def distance(folder: Path, endings: tuple[str, ...]) -> float:
