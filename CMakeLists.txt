@@ -32,6 +32,9 @@ endfunction()
 lockstep_library(lockstep)
 add_library(lockstep::lockstep ALIAS lockstep)
 include(cmake/cuda.cmake)
+if(WIN32)
+  include(cmake/windows.cmake)
+endif()
 
 if(LOCKSTEP_DEMO)  # Set by the preset of that name.
   include(cmake/demo.cmake)

@@ -7,8 +7,11 @@ endif()
 # Downloads a release and sets `source` to its folder. The release's own CMake files are not run:
 # they would add options, tests and install rules to the user's build.
 function(lockstep_fetch name package url sha256)
-  message(STATUS "${name} is not installed, so it is fetched. To build without a network, install "
-                 "it: on Debian and Ubuntu, ${package}. docs/install.md lists the others.")
+  string(TOUPPER FETCHCONTENT_SOURCE_DIR_LOCKSTEP_${name} given)
+  if(NOT ${given})
+    message(STATUS "${name} is not installed, so it is fetched. To build without a network, install "
+                   "it: on Debian and Ubuntu, ${package}. docs/install.md lists the others.")
+  endif()
   string(TOLOWER lockstep_${name} content)
   FetchContent_Declare(${content} URL ${url} URL_HASH SHA256=${sha256} SOURCE_SUBDIR none)
   FetchContent_MakeAvailable(${content})
@@ -72,7 +75,7 @@ if(NOT TARGET ZLIB::ZLIB)
   file(GLOB files ${source}/*.c)
   set(LOCKSTEP_ZLIB lockstep_zlib)
   lockstep_fetched_library(lockstep_zlib ${source} ${files})
-  target_compile_definitions(lockstep_zlib PRIVATE HAVE_UNISTD_H)
+  target_compile_definitions(lockstep_zlib PRIVATE $<$<NOT:$<BOOL:${MSVC}>>:HAVE_UNISTD_H>)
 endif()
 
 if(LOCKSTEP_APPS OR LOCKSTEP_DEMO)
@@ -107,7 +110,7 @@ if(LOCKSTEP_APPS)
     lockstep_fetched_library(lockstep_pcre2 ${generated} ${files} ${generated}/chartables.c)
     target_include_directories(lockstep_pcre2 PRIVATE ${source}/src)
     target_compile_definitions(lockstep_pcre2 PRIVATE
-      HAVE_CONFIG_H HAVE_MEMMOVE SUPPORT_UNICODE PCRE2_CODE_UNIT_WIDTH=8)
+      HAVE_CONFIG_H HAVE_MEMMOVE SUPPORT_UNICODE PCRE2_CODE_UNIT_WIDTH=8 PUBLIC PCRE2_STATIC)
   endif()
 
   # For pictures. These are not fetched, as libjpeg-turbo builds only as a project of its own.
@@ -122,7 +125,7 @@ if(LOCKSTEP_APPS)
     endif()
   endforeach()
 
-  # For the encodings of tables and text. It is a part of glibc, musl and macOS.
+  # For the encodings of tables and text. It is a part of glibc, musl and macOS, but not of Windows.
   find_package(Iconv REQUIRED)
 
   # For letter case and composed accents in tables.
@@ -137,6 +140,7 @@ if(LOCKSTEP_APPS)
       a0a60a79fe6f6d54e7d411facbfcc867a6e198608f2cd992490e46f04b1bcecc)
     enable_language(C)
     lockstep_fetched_library(lockstep_utf8proc ${source} ${source}/utf8proc.c)
+    target_compile_definitions(lockstep_utf8proc PUBLIC UTF8PROC_STATIC)
   endif()
 endif()
 

@@ -30,6 +30,20 @@ endmacro()
 lockstep_installed_dependency(${LOCKSTEP_FMT} fmt fmt libfmt-dev)
 lockstep_installed_dependency(${LOCKSTEP_ZLIB} ZLIB zlib zlib1g-dev)
 
+if(WIN32)
+  list(APPEND build_links ${LOCKSTEP_WINDOWS_LIBRARIES})
+  list(TRANSFORM LOCKSTEP_WINDOWS_LIBRARIES REPLACE "^([^-].*)" "-l\\1" OUTPUT_VARIABLE flags)
+  list(APPEND pc_libraries ${flags})
+  install(FILES kernels/os/windows/utf8.manifest kernels/os/windows/utf8.rc DESTINATION share/lockstep)
+  # The zip's user has no zlib, so it brings the one that it was linked with.
+  if(CMAKE_CROSSCOMPILING AND ZLIB_FOUND)
+    install(FILES ${ZLIB_LIBRARY_RELEASE} TYPE LIB)
+    install(FILES ${ZLIB_INCLUDE_DIR}/zlib.h ${ZLIB_INCLUDE_DIR}/zconf.h TYPE INCLUDE)
+    string(PREPEND config_dependencies
+           "list(APPEND CMAKE_PREFIX_PATH \"\${CMAKE_CURRENT_LIST_DIR}/../../..\")\n")
+  endif()
+endif()
+
 if(TARGET lockstep_cuda)
   get_target_property(cudart CUDA::cudart_static IMPORTED_LOCATION)
   file(REAL_PATH ${cudart} cudart_file)
@@ -52,6 +66,9 @@ endforeach()
 install(FILES dist/lockstep.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep)
 if(LOCKSTEP_APPS)
   install(TARGETS lockstep_command toy_ddp)
+  if(WIN32)  # Whoever has the zip may have no compiler.
+    install(TARGETS ${LOCKSTEP_LESSONS})
+  endif()
   install(DIRECTORY ${PROJECT_BINARY_DIR}/share/lockstep DESTINATION share USE_SOURCE_PERMISSIONS)
 endif()
 install(CODE "set(manual_root [[${PROJECT_SOURCE_DIR}]])
@@ -81,6 +98,7 @@ include(CMakeFindDependencyMacro)
     INTERFACE_COMPILE_FEATURES cxx_std_20
     INTERFACE_INCLUDE_DIRECTORIES "@LOCKSTEP_INCLUDE_DIR@"
     INTERFACE_LINK_LIBRARIES "@build_links@")
+  include(${CMAKE_CURRENT_LIST_DIR}/lockstep-manifest.cmake OPTIONAL)
 endif()
 ]] build_config @ONLY)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -35,6 +35,9 @@ dpkg-dev      extra   dpkg-shlibdeps    dpkg-dev              -                 
 clang-format  tool    clang-format      clang-format-19       clang-tools-extra clang         llvm
 clang-tidy    tool    clang-tidy        clang-tidy-19         clang-tools-extra clang         llvm
 arm-c++       tool    aarch64-linux-gnu-g++ g++-aarch64-linux-gnu -             aarch64-linux-gnu-gcc -
+mingw         tool    x86_64-w64-mingw32-g++ g++-mingw-w64-x86-64-posix mingw64-gcc-c++ mingw-w64-gcc mingw-w64
+mingw-zlib    extra   /usr/x86_64-w64-mingw32/lib/libz.a libz-mingw-w64-dev - -               -
+wine          tool    wine              wine                  wine              wine          -
 shellcheck    tool    shellcheck        shellcheck            ShellCheck        shellcheck    shellcheck
 venv          tool    venv              python3-venv          python3           python        python
 END

@@ -33,11 +33,20 @@ function(lockstep_add_if_supported list_name flag)
 endfunction()
 
 # Where a product and a sum fuse is our choice, not the compiler's: it changes the bits.
-set(cxx_options -ffp-contract=off)
-lockstep_add_if_supported(cxx_options -fno-semantic-interposition)  # Apple's clang lacks it.
-list(APPEND cxx_options -Wall -Wextra -Wno-missing-field-initializers)
+if(MSVC)
+  # 4068 and 5030 are about the hints for other compilers, and 4996 about getenv and the like.
+  set(cxx_options /fp:precise /utf-8 /Zc:preprocessor /bigobj /wd4068 /wd5030 /wd4996)
+else()
+  set(cxx_options -ffp-contract=off)
+  lockstep_add_if_supported(cxx_options -fno-semantic-interposition)  # Apple's clang lacks it.
+  list(APPEND cxx_options -Wall -Wextra -Wno-missing-field-initializers)
+endif()
 if(LOCKSTEP_WERROR)
-  list(APPEND cxx_options -Werror)
+  list(APPEND cxx_options $<IF:$<BOOL:${MSVC}>,/WX,-Werror>)
+endif()
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # Here GCC cannot align the stack for AVX, yet spills to it as if it had.
+  list(APPEND cxx_options -Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   list(APPEND cxx_options -Wno-restrict)  # GCC 12 warns falsely inside std::string.
@@ -56,13 +65,29 @@ if(LOCKSTEP_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 
+# Gives a folder a second name. Windows lets only some users make a symbolic link, and all a junction.
+function(lockstep_link_folder folder link)
+  if(NOT CMAKE_HOST_WIN32)
+    file(CREATE_LINK ${folder} ${link} SYMBOLIC)
+  elseif(NOT EXISTS ${link})
+    cmake_path(NATIVE_PATH folder folder)
+    cmake_path(NATIVE_PATH link link)
+    execute_process(COMMAND cmd /c mklink /J ${link} ${folder} OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
+  endif()
+endfunction()
+
 set(LOCKSTEP_LAYERS kernels tensor autograd nn dist)
+set(LOCKSTEP_SYSTEM posix)  # The side of kernels/os and dist/os.
+if(WIN32)
+  set(LOCKSTEP_SYSTEM windows)
+endif()
 set(LOCKSTEP_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${LOCKSTEP_INCLUDE_DIR}/lockstep)
-foreach(entry IN LISTS LOCKSTEP_LAYERS ITEMS dist/lockstep.h)
-  get_filename_component(name ${entry} NAME)
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${entry} ${LOCKSTEP_INCLUDE_DIR}/lockstep/${name} SYMBOLIC)
+foreach(layer IN LISTS LOCKSTEP_LAYERS)
+  lockstep_link_folder(${PROJECT_SOURCE_DIR}/${layer} ${LOCKSTEP_INCLUDE_DIR}/lockstep/${layer})
 endforeach()
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/dist/lockstep.h ${LOCKSTEP_INCLUDE_DIR}/lockstep/lockstep.h
+     SYMBOLIC COPY_ON_ERROR)
 
 # Adds the files that match the patterns to `target`.
 function(lockstep_sources target)

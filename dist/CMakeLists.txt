@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp os/${LOCKSTEP_SYSTEM}/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/dist/backends/mpi[^/]*$")
 target_sources(lockstep_core PRIVATE ${sources})
 

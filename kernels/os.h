@@ -60,14 +60,22 @@ class File {
   bool is_locked_ = false;
 };
 
+// Gives a file the name of another in one step, even while that one is open or mapped.
+std::error_code rename_over(const std::filesystem::path& from, const std::filesystem::path& to);
+// Frees the name of a file, if there is one. Those who have it open or mapped keep it.
+void unlink(const std::filesystem::path& path);
 // Why this process may not write there, if it may not.
 std::error_code check_writable(const std::filesystem::path& path);
 // TMPDIR, or else the system's.
 std::filesystem::path temp_folder();
+// The path of a file that swallows what is written to it.
+const char* null_device();
 uint64_t user_id();
 
 // For this process and those that it starts. No other thread may use the environment meanwhile.
 void set_variable(const std::string& name, const std::string& value);
+// Before the first write to the stream.
+void flush_each_line(std::FILE* stream);
 // Nothing unless the stream is a terminal.
 std::optional<size_t> terminal_columns(std::FILE* stream);
 
@@ -76,5 +84,7 @@ int online_cores();
 // Nothing if there is no limit.
 std::optional<uint64_t> open_file_limit();
 size_t peak_resident_bytes();
+// Used by all of this process's threads.
+double cpu_seconds();
 
 }  // namespace lockstep::os

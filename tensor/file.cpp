@@ -64,7 +64,7 @@ void write_file_atomically(const fs::path& path, std::span<const std::string_vie
   const os::File file(partial, os::File::Mode::create);
   const auto write = [&](std::string_view piece) { return file.write(piece); };
   if (file && std::all_of(pieces.begin(), pieces.end(), write) && file.sync()) {
-    fs::rename(partial, path, error);
+    error = os::rename_over(partial, path);
   } else {
     error = os::last_error();
   }

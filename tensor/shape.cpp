@@ -22,9 +22,11 @@ int64_t Shape::numel() const {
   for (int64_t size : *this) {
     LOCKSTEP_REQUIRE(size >= 0, "the shape {} has a negative size", to_string(*this));
     is_empty |= size == 0;
-    LOCKSTEP_REQUIRE(
-        !__builtin_mul_overflow(product, std::max<int64_t>(size, 1), &product) && product <= kLimit,
-        "the shape {} is beyond the limit of 2^56 elements", to_string(*this));
+    const int64_t factor = std::max<int64_t>(size, 1);
+    // The first test spares nearly every shape the division.
+    LOCKSTEP_REQUIRE((product | factor) < (1 << 28) || factor <= kLimit / product,
+                     "the shape {} is beyond the limit of 2^56 elements", to_string(*this));
+    product *= factor;
   }
   return is_empty ? 0 : product;
 }

@@ -1,5 +1,5 @@
 # Tests spend their time in the library, so their own code is built for compile speed.
-add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:$<IF:$<BOOL:${MSVC}>,/Od,-O0>>)
 if(CMAKE_BUILD_TYPE STREQUAL Release)
   set(CMAKE_UNITY_BUILD ON)  # GoogleTest's headers take longer than most files of tests.
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
@@ -9,7 +9,11 @@ include(GoogleTest)
 set(test_timeout 300)  # Seconds. A suite may set its own.
 
 add_library(test_support STATIC)
-lockstep_sources(test_support support/*.cpp)
+if(WIN32)
+  lockstep_sources(test_support support/expect.cpp support/files.cpp)
+else()
+  lockstep_sources(test_support support/*.cpp)
+endif()
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(test_support PUBLIC
   LOCKSTEP_SOURCE_DIR="${PROJECT_SOURCE_DIR}" LOCKSTEP_BINARY_DIR="${PROJECT_BINARY_DIR}")
@@ -31,6 +35,9 @@ endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
 list(FILTER suites EXCLUDE REGEX "/peers/CMakeLists.txt$")
+if(WIN32)  # The other suites start processes as POSIX does.
+  list(FILTER suites INCLUDE REGEX "/(nn|ops|tensor|windows)/CMakeLists.txt$")
+endif()
 foreach(suite IN LISTS suites)
   get_filename_component(folder ${suite} DIRECTORY)
   add_subdirectory(${folder})

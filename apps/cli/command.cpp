@@ -11,6 +11,7 @@
 #include "apps/cli/parse.h"
 #include "lockstep/dist/launch.h"
 #include "lockstep/kernels/error.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::cli {
 namespace {
@@ -127,7 +128,7 @@ int Command::execute(char** argv) {
       if (const auto code = dist::launch(nproc_.value_or(default_nproc_), argv)) return *code;
     }
     // Ranks share a pipe or a file, where only whole lines stay readable.
-    if (launched) std::setvbuf(stdout, nullptr, _IOLBF, 1 << 16);
+    if (launched) os::flush_each_line(stdout);
   }
   return action_();
 }
@@ -137,7 +138,8 @@ int Command::main(int argc, char** argv) {
     // A recall may change the working directory, and the ranks get the words that it gave.
     std::error_code ignored;
     std::string self = argv[0];
-    if (self.find('/') != std::string::npos) self = std::filesystem::absolute(self, ignored);
+    if (std::filesystem::path(self).has_parent_path())
+      self = std::filesystem::absolute(self, ignored).string();
     Command* chosen = parse(*this, {argv + 1, argv + argc});
     std::vector<char*> recalled = {self.data()};
     if (chosen != nullptr && !chosen->recalled_words_.empty()) {

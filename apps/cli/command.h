@@ -137,8 +137,11 @@ class Command {
     } else if constexpr (std::is_arithmetic_v<T>) {
       flag.placeholder = std::is_integral_v<T> ? "N" : "X";
       flag.default_text = number_text(static_cast<double>(value));
+    } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
+      flag.placeholder = "PATH";
+      flag.default_text = value.string();
     } else {
-      flag.placeholder = std::is_same_v<T, std::filesystem::path> ? "PATH" : "TEXT";
+      flag.placeholder = "TEXT";
       flag.default_text = value;
     }
   }

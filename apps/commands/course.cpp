@@ -35,10 +35,11 @@ void copy_course(const std::filesystem::path& prefix, const std::filesystem::pat
   build_file.replace(build_file.find(kMark), kMark.size(), prefix.generic_string());
   write_file_atomically(folder / "CMakeLists.txt", build_file);
 
-  // The pages link to the lessons through it.
+  // The pages link to the lessons through it. Not every system or drive has links.
   std::error_code error;
-  const fs::path manual = fs::canonical(course / "manual", error);
-  if (!error) fs::create_directory_symlink(manual, folder / "manual", error);
+  const fs::path manual = fs::weakly_canonical(prefix / "share/doc/lockstep/docs");
+  fs::create_directory_symlink(manual, folder / "manual", error);
+  if (error) fs::copy(manual, folder / "manual", fs::copy_options::recursive, error);
   if (error) log_notice("the pages' links to the manual will not work: " + error.message());
 }
 

@@ -2,7 +2,10 @@
 # project/, with a starter cut from each solution.
 file(REMOVE_RECURSE ${OUTPUT})
 file(COPY ${CMAKE_CURRENT_LIST_DIR}/project/ DESTINATION ${OUTPUT})
-file(CREATE_LINK ../../doc/lockstep/docs ${OUTPUT}/manual SYMBOLIC)
+if(NOT FOR_WINDOWS)
+  file(CREATE_LINK ../../doc/lockstep/docs ${OUTPUT}/manual SYMBOLIC)
+  file(REMOVE ${OUTPUT}/course.cmd)
+endif()
 
 file(GLOB solutions ${CMAKE_CURRENT_LIST_DIR}/solutions/*.cpp)
 foreach(solution IN LISTS solutions)

@@ -3,7 +3,6 @@
 #include <iconv.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <memory>
 #include <type_traits>
 
@@ -51,9 +50,9 @@ Bytes converted(const Bytes& file, const std::string& source, const std::string&
     done = left == 0;
     char piece[1 << 14], *out = piece;
     size_t room = sizeof piece;
-    const bool stuck = iconv(converter.get(), done ? nullptr : &in, &left, &out, &room) ==
-                           static_cast<size_t>(-1) &&
-                       errno != E2BIG;
+    const size_t before = left;
+    iconv(converter.get(), done ? nullptr : &in, &left, &out, &room);
+    const bool stuck = left == before;  // Its errno may belong to another C library than ours.
     text->append(piece, out);
     if (text->size() > kLargestDecodedText)
       refuse("{} is over 3 GiB as UTF-8, the limit for --encoding; convert it with iconv", source);

@@ -46,7 +46,7 @@ struct Network : lockstep::nn::Sequential {
 // Parses the common flags, starts the ranks, and calls `body` in each with their group.
 inline int run_on_ranks(int argc, char** argv, int default_ranks, const char* description,
                         void (*body)(const lockstep::dist::ProcessGroup&)) {
-  lockstep::cli::Command command(std::filesystem::path(argv[0]).filename(), description);
+  lockstep::cli::Command command(std::filesystem::path(argv[0]).stem().string(), description);
   command.runs_on_ranks(default_ranks);
   command.action([body] { body(lockstep::dist::init_process_group()); });
   return command.main(argc, argv);

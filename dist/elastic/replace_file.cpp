@@ -49,8 +49,7 @@ void replace_file(const ProcessGroup& group, const fs::path& path,
   });
   group.barrier();  // The call above may have ended on what the others sent long ago.
   as_writer([&] {
-    std::error_code error;
-    fs::rename(draft, path, error);
+    const std::error_code error = os::rename_over(draft, path);
     LOCKSTEP_REQUIRE(!error, "cannot write {}: {}. Any earlier file of that name is unchanged.",
                      path.string(), error.message());
     remove_drafts_before(INT64_MAX, path);  // Those of an earlier job, which was killed.

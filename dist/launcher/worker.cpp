@@ -31,7 +31,7 @@ Worker::Worker(const Job& job, int local_rank, Console& console)
 Handle Worker::open_relay(Source source) {
   const bool direct = source == kOut || (source == kErr && os::terminal_columns(stderr));
   if (direct && !job_.tag_output && !log_) return Handle();
-  Pipe pipe(/*of_sockets=*/source == kChannel);
+  Pipe pipe(source == kChannel ? Pipe::for_reports : Pipe::for_output);
   sources_[source] = std::move(pipe.reader);
   return std::move(pipe.writer);
 }
@@ -114,7 +114,8 @@ std::optional<Ending> Worker::reap(Children& children) {
     for (int reads = 0; reads < kReadsAfterExit && read_from(source); ++reads) continue;
     if (source != kChannel) split_lines(source, "");
   }
-  static_cast<ExitStatus&>(ending_) = *status;
+  const bool vanished = ending_.report.has_met && !ending_.report.is_exiting;
+  static_cast<ExitStatus&>(ending_) = vanished ? status_without_exit(*status) : *status;
   if (log_ && !ending_.report.error.empty()) log("error: " + ending_.report.error + '\n');
   return ending_;
 }

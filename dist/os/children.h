@@ -8,16 +8,22 @@ namespace lockstep::dist::detail {
 // A copy that the next child inherits.
 Handle inheritable_copy(const Handle& handle);
 
+// Names the writer of a pipe for reports, for the child that inherits it under this number. The
+// child compares, since a wrapper script may pass the name on but reuse the number.
+std::string channel_address(int number);
+// In that child. False unless all of it was written.
+bool write_to_channel(int number, std::string_view bytes);
+
 struct ExitStatus {
   int signal = 0;  // That killed it; 0 if it exited.
   int code = 0;    // As a shell gives it: 128 + signal if it was killed.
 };
 
-// The ranks and whatever they start, in one process group that cannot outlive the launcher.
-//
-// The group's leader is a guardian: a fork of the launcher that sleeps on a pipe. However the
-// launcher ends, SIGKILL included, the pipe closes and the guardian kills the group. Unlike Linux's
-// parent-death signal, this is plain POSIX and also reaches the children of wrapper scripts.
+// Of a child that is known not to have run its exit handlers. On Windows a kill leaves no other
+// sign.
+ExitStatus status_without_exit(ExitStatus status);
+
+// The ranks and whatever they start, in one group that cannot outlive the launcher.
 class Children {
  public:
   Children();
@@ -38,9 +44,8 @@ class Children {
   void kill() const;
 
  private:
-  int guardian_ = -1;
-  Handle lifeline_;
-  std::vector<int> unreaped_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace lockstep::dist::detail

@@ -1,14 +1,11 @@
 #include "lockstep/dist/os/exit_report.h"
 
 #include <fmt/format.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdlib>
 
+#include "lockstep/dist/os/children.h"
 #include "lockstep/dist/os/text.h"
 
 namespace lockstep::dist::detail {
@@ -27,15 +24,8 @@ bool send_record(char kind, std::string_view text) {
   const char* address = std::getenv(kChannelVariable);
   if (address == nullptr) return false;
   const int channel = std::atoi(address);
-  if (channel_address(channel) != address) return false;
-
-  const std::string record = kind + std::string(text) + '\0';
-  for (std::string_view rest = record; !rest.empty();) {
-    const ssize_t sent = send(channel, rest.data(), rest.size(), MSG_NOSIGNAL);
-    if (sent < 0 && errno != EINTR) return false;
-    if (sent > 0) rest.remove_prefix(sent);
-  }
-  return true;
+  return channel_address(channel) == address &&
+         write_to_channel(channel, kind + std::string(text) + '\0');
 }
 
 }  // namespace
@@ -46,9 +36,9 @@ void note_no_job() noexcept { send_record(kNoJobRecord, ""); }
 
 void note_meeting(double timeout, double wait_limit) noexcept {
   send_record(kMeetingRecord, fmt::format("{:.0f} {:.0f}", 1000 * timeout, 1000 * wait_limit));
-  static const pid_t rank_process = getpid();  // And not a fork of it.
+  static const int rank_process = process_id();  // And not a fork of it.
   [[maybe_unused]] static const int registered = std::atexit([] {
-    if (getpid() == rank_process) send_record(kExitRecord, "");
+    if (process_id() == rank_process) send_record(kExitRecord, "");
   });
 }
 
@@ -58,13 +48,6 @@ void note_recovery(const std::vector<int>& dropped_pids) noexcept {
 }
 
 bool send_error(std::string_view message) noexcept { return send_record(kErrorRecord, message); }
-
-// With the inode, as a wrapper script may pass the variable on but reuse the descriptor's number.
-std::string channel_address(int descriptor) {
-  struct stat status{};
-  if (fstat(descriptor, &status) != 0 || !S_ISSOCK(status.st_mode)) return "none";
-  return fmt::format("{}:{}", descriptor, status.st_ino);
-}
 
 ExitReport parse_exit_report(std::string_view received) {
   ExitReport report;

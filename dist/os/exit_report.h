@@ -22,9 +22,6 @@ void note_recovery(const std::vector<int>& dropped_pids) noexcept;
 // In a rank: hands over the message. False if no launcher of ours takes it.
 bool send_error(std::string_view message) noexcept;
 
-// In the launcher: the value of kChannelVariable for a rank that inherits this socket.
-std::string channel_address(int descriptor);
-
 struct ExitReport {
   bool blames_peer = false;
   std::string error, culprit;

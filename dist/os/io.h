@@ -29,8 +29,12 @@ class Handle {
 
 // The reader never blocks. The writer does, as a child process expects.
 struct Pipe {
-  // One of sockets can be written to without SIGPIPE.
-  explicit Pipe(bool of_sockets = false);
+  enum Use : uint8_t {
+    for_waking,   // Within this process.
+    for_output,   // Of a child.
+    for_reports,  // From a child, which can write to it without SIGPIPE.
+  };
+  explicit Pipe(Use use = for_waking);
   Handle reader, writer;
 };
 
@@ -44,8 +48,6 @@ extern const size_t kPipeBytes;
 // Each returns the bytes moved, which may be none, or nothing once the other end has gone.
 std::optional<size_t> read_some(const Handle& pipe, std::span<char> into);
 std::optional<size_t> write_some(const Handle& pipe, std::string_view text);
-// The same, from a system call's result.
-std::optional<size_t> bytes_moved(ptrdiff_t result);
 
 enum class Ready : uint8_t { to_read, to_write, for_either };
 

@@ -2,11 +2,11 @@
 
 #include "lockstep/dist/os/children.h"
 
+// Windows has no signals, so there its console events and crashes go by their numbers.
 namespace lockstep::dist::detail {
 
 // The thread takes no signals, so that they keep going to the program's own threads.
 std::thread start_background_thread(std::function<void()> body);
-void with_signals_blocked(const std::function<void()>& work);
 
 // For a launcher. While it lives, the signals that matter to a job arrive on a handle, so that one
 // Poller waits for signals, exits and output alike.
@@ -39,9 +39,14 @@ class StopSignals {
   static void clear();
 };
 
+// As if it had come from outside.
+void raise_signal(int number);
+
 bool is_crash(int signal);
 // Those on which a program may save its work and leave.
 bool is_stop_request(int signal);
+// Those that come when a machine is taken away or a terminal closes, and are meant for one process.
+bool asks_to_leave(int signal);
 bool is_closed_pipe(int signal);
 // "SIGSEGV"
 std::string signal_name(int number);

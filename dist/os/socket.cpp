@@ -1,26 +1,18 @@
+// What the sockets of all systems have in common.
 #include "lockstep/dist/os/socket.h"
 
 #include <fmt/format.h>
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-#include <sys/uio.h>
-#include <unistd.h>
 
-#include <cerrno>
 #include <cstring>
+
+#ifdef _WIN32
+#include "lockstep/dist/os/windows/native.h"
+#else
+#include "lockstep/dist/os/posix/native.h"
+#endif
 
 namespace lockstep::dist::detail {
 namespace {
-
-#ifdef MSG_NOSIGNAL
-constexpr int kSendFlags = MSG_NOSIGNAL;
-#else
-constexpr int kSendFlags = 0;
-#endif
 
 // An address as the system takes it.
 struct RawAddress : sockaddr_storage {
@@ -31,16 +23,8 @@ socklen_t length_of(const sockaddr* raw) {
   return raw->sa_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
 }
 
-// Without a host unless it is IPv4 or IPv6.
-Address address_of(const sockaddr* raw) {
-  if (raw == nullptr || (raw->sa_family != AF_INET && raw->sa_family != AF_INET6)) return {};
-  char host[128] = "", port[8] = "0";
-  getnameinfo(raw, length_of(raw), host, sizeof host, port, sizeof port,
-              NI_NUMERICHOST | NI_NUMERICSERV);
-  return {host, std::stoi(port)};
-}
-
 std::vector<RawAddress> look_up(const std::string& name, int port, int flags) {
+  start_sockets();
   addrinfo hints{}, *found = nullptr;
   hints.ai_flags = flags | AI_NUMERICSERV;
   hints.ai_socktype = SOCK_STREAM;
@@ -68,12 +52,10 @@ Address end_of(int socket, decltype(&getpeername) ask) {
 }
 
 void set_socket_option(const Handle& socket, int level, int name, auto value) {
-  setsockopt(socket.number(), level, name, &value, sizeof value);
+  setsockopt(socket.number(), level, name, reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-Handle configured_socket(int number) {
-  Handle socket(number);
-  if (!socket) return socket;
+Handle configured(Handle socket) {
   socket.make_private_and_nonblocking();
   set_socket_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
 #ifdef SO_NOSIGPIPE
@@ -82,13 +64,25 @@ Handle configured_socket(int number) {
   return socket;
 }
 
+Handle new_socket(int family) {
+  const auto number = static_cast<int>(socket(family, SOCK_STREAM, 0));
+  return went_well(number) ? configured(Handle(number)) : Handle();
+}
+
+// With nobody listening, TCP may happen to pick the target's port and connect to itself.
+bool is_connected_to_itself(const Handle& socket, RawAddress& target) {
+  return Address::local_end_of(socket).to_string() == address_of(target.get()).to_string();
+}
+
 }  // namespace
 
-#ifdef __linux__
-const bool kBoundPortsCanBeShared = true;
-#else
-const bool kBoundPortsCanBeShared = false;
-#endif
+Address address_of(const sockaddr* raw) {
+  if (raw == nullptr || (raw->sa_family != AF_INET && raw->sa_family != AF_INET6)) return {};
+  char host[128] = "", port[8] = "0";
+  getnameinfo(raw, length_of(raw), host, sizeof host, port, sizeof port,
+              NI_NUMERICHOST | NI_NUMERICSERV);
+  return {host, std::stoi(port)};
+}
 
 std::vector<Address> Address::resolve(const std::string& name, int port) {
   std::vector<Address> addresses;
@@ -114,78 +108,44 @@ std::string Address::to_string() const {
   return fmt::format("{}:{}", host.find(':') != host.npos ? "[" + host + "]" : host, port);
 }
 
-std::vector<std::string> interface_hosts() {
-  std::vector<std::string> hosts;
-  ifaddrs* interfaces = nullptr;
-  if (getifaddrs(&interfaces) != 0) return hosts;
-  for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
-    if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
-    const std::string host = address_of(entry->ifa_addr).host;
-    if (!host.empty() && !host.starts_with("fe80")) hosts.push_back(host);
-  }
-  freeifaddrs(interfaces);
-  return hosts;
-}
-
 Handle bound_socket(const Address& address) {
   RawAddress raw = raw_form_of(address);
-  Handle bound = configured_socket(socket(raw.ss_family, SOCK_STREAM, 0));
+  Handle bound = new_socket(raw.ss_family);
   if (!bound) return bound;
-  set_socket_option(bound, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (kMustAskToRebind) set_socket_option(bound, SOL_SOCKET, SO_REUSEADDR, 1);
   if (raw.ss_family == AF_INET6) set_socket_option(bound, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  return bind(bound.number(), raw.get(), length_of(raw.get())) == 0 ? std::move(bound) : Handle();
+  const bool is_bound = went_well(bind(bound.number(), raw.get(), length_of(raw.get())));
+  return is_bound ? std::move(bound) : Handle();
 }
 
 Handle listen_on(Handle bound) {
-  return bound && listen(bound.number(), SOMAXCONN) == 0 ? std::move(bound) : Handle();
+  return bound && went_well(listen(bound.number(), SOMAXCONN)) ? std::move(bound) : Handle();
 }
 
 Handle inherited_socket(int number, int port) {
-  return end_of(number, getsockname).port == port ? configured_socket(dup(number)) : Handle();
+  Handle copy = copy_of_socket(number);
+  return copy && Address::local_end_of(copy).port == port ? configured(std::move(copy)) : Handle();
 }
 
 Handle accept_from(const Handle& listener) {
-  return configured_socket(accept(listener.number(), nullptr, nullptr));
+  const auto number = static_cast<int>(accept(listener.number(), nullptr, nullptr));
+  return went_well(number) ? configured(Handle(number)) : Handle();
 }
 
 Handle connect_to(const Address& address, const KeepWaiting& keep_waiting) {
   RawAddress raw = raw_form_of(address);
-  Handle made = configured_socket(socket(raw.ss_family, SOCK_STREAM, 0));
-  if (!made) return made;
-  if (connect(made.number(), raw.get(), length_of(raw.get())) != 0) {
-    if (errno != EINPROGRESS && errno != EINTR) return Handle();
-    while (!wait_for(made, Ready::to_write)) {
-      if (keep_waiting()) continue;
-      errno = ETIMEDOUT;
-      return Handle();
-    }
-    int error = 0;
-    socklen_t size = sizeof error;
-    getsockopt(made.number(), SOL_SOCKET, SO_ERROR, &error, &size);
-    errno = error;
-    if (error != 0) return Handle();
+  Handle made = new_socket(raw.ss_family);
+  if (!made || !start_connecting(made, raw.get(), length_of(raw.get()))) return Handle();
+  while (!wait_for(made, Ready::to_write)) {
+    if (!keep_waiting()) return no_socket(kTimedOut);
   }
-  // With nobody listening, TCP may happen to pick the target's port and connect to itself. A reset
-  // frees the port at once.
-  if (Address::local_end_of(made).to_string() != address_of(raw.get()).to_string()) return made;
-  set_socket_option(made, SOL_SOCKET, SO_LINGER, linger{1, 0});
-  errno = ECONNREFUSED;
-  return Handle();
-}
-
-std::optional<size_t> send_some(const Handle& socket, std::span<const std::byte> head,
-                                std::span<const std::byte> body) {
-  iovec parts[] = {{const_cast<std::byte*>(head.data()), head.size()},
-                   {const_cast<std::byte*>(body.data()), body.size()}};
-  msghdr message{};
-  message.msg_iov = parts;
-  message.msg_iovlen = 2;
-  return bytes_moved(sendmsg(socket.number(), &message, kSendFlags));
-}
-
-std::optional<size_t> receive_some(const Handle& socket, std::span<std::byte> into) {
-  const ssize_t result = recv(socket.number(), into.data(), into.size(), 0);
-  return result == 0 ? std::nullopt : bytes_moved(result);
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(made.number(), SOL_SOCKET, SO_ERROR, reinterpret_cast<char*>(&error), &size);
+  if (error != 0) return no_socket(error);
+  if (!is_connected_to_itself(made, raw)) return made;
+  set_socket_option(made, SOL_SOCKET, SO_LINGER, linger{1, 0});  // A reset frees the port at once.
+  return no_socket(kRefused);
 }
 
 }  // namespace lockstep::dist::detail

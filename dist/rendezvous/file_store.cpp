@@ -59,7 +59,7 @@ class FileStore final : public AddressStore {
         !file || !file.write(std::string(kFileTitle) + published)) {
       error = os::last_error();
     }
-    if (!error) fs::rename(draft, path_, error);
+    if (!error) error = os::rename_over(draft, path_);
     if (!error) return;
     fs::remove(draft, absent_);
     fail<InputError>("cannot write file://{}: {}. Name a file in a folder that all ranks share",

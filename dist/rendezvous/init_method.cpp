@@ -31,6 +31,14 @@ std::vector<std::string> numbers_in_ranges(const std::string& ranges) {
   return numbers;
 }
 
+// A URL has slashes to spare before a drive or a server: file:///C:/job, file://////server/job.
+std::string path_in_url(std::string path) {
+  while (path.starts_with("///")) path.erase(0, 1);
+  const bool is_before_drive =
+      path.starts_with('/') && std::filesystem::path(path.substr(1, 2)).has_root_name();
+  return path.substr(is_before_drive ? 1 : 0);
+}
+
 // A file that only this user can reach, named after the job.
 InitMethod private_file_method(const std::string& job) {
   const std::string folder =
@@ -102,7 +110,7 @@ std::string without_brackets(const std::string& host) {
 std::optional<InitMethod> parse_init_method(const std::string& url) {
   const std::string_view file = "file://", tcp = "tcp://";
   if (url.starts_with(file) && url.size() > file.size()) {
-    return InitMethod{.kind = InitMethod::Kind::file, .path = url.substr(file.size())};
+    return InitMethod{.kind = InitMethod::Kind::file, .path = path_in_url(url.substr(file.size()))};
   }
   const size_t colon = url.rfind(':');
   if (!url.starts_with(tcp) || colon <= tcp.size()) return std::nullopt;

@@ -1,7 +1,6 @@
 #include "lockstep/dist/trainer/elastic_run.h"
 
 #include <algorithm>
-#include <csignal>
 
 #include "lockstep/dist/os/text.h"
 #include "lockstep/dist/trainer/state.h"
@@ -34,11 +33,6 @@ struct Wish {
   uint8_t to_stop = 0, has_newcomer = 0;
   auto fields() { return std::tie(signal, to_stop, has_newcomer); }
 };
-
-// These come when a machine is taken away or a terminal closes, and are meant for one process.
-bool asks_to_leave(int signal) {
-  return signal == SIGTERM || (signal != 0 && signal_name(signal) == "SIGHUP");
-}
 
 const ProcessGroup& fit_for_elastic(const TrainerState& trainer) {
   if (trainer.options.cuda_graph) {
@@ -339,7 +333,7 @@ void ElasticRun::change_ranks() {
   trainer_.step.reset();
   group_.dissolve();
   trainer_.signals.reset();
-  std::raise(signal);  // It takes its usual course: this process has nothing to save.
+  raise_signal(signal);  // It takes its usual course: this process has nothing to save.
   throw Error(reason);
 }
 

@@ -29,7 +29,7 @@ std::string describe(const Signature& signature) {
 std::string describe(CallSite site) {
   const std::string_view path = site.file;
   if (path.empty()) return "";
-  return fmt::format("{}:{}", path.substr(path.find_last_of('/') + 1), site.line);
+  return fmt::format("{}:{}", path.substr(path.find_last_of("/\\") + 1), site.line);
 }
 
 }  // namespace lockstep::dist::detail

@@ -11,6 +11,10 @@
 #include "lockstep/kernels/os/system.h"
 #include "lockstep/kernels/portable.h"
 
+#ifdef LOCKSTEP_X86_VARIANTS
+#include "lockstep/kernels/cpu/features.h"
+#endif
+
 namespace lockstep {
 namespace {
 
@@ -38,10 +42,8 @@ constexpr Variant kFusedBaseline = kBaseline;
 Variant variant_named(std::string_view asked, const char* source) {
   const Variant best_first[] = {
 #ifdef LOCKSTEP_X86_VARIANTS
-      {"avx512", __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"),
-       cpu::avx512::add_vector_kernels},
-      {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"),
-       cpu::avx2::add_vector_kernels},
+      {"avx512", cpu::has_avx512(), cpu::avx512::add_vector_kernels},
+      {"avx2", cpu::has_avx2(), cpu::avx2::add_vector_kernels},
 #endif
       kBaseline,
   };
@@ -100,7 +102,7 @@ thread_local IndexFault cpu_fault{};
 class CpuRuntime final : public Runtime {
  public:
   void* allocate(size_t bytes) override { return cpu::allocate_pages(bytes); }
-  void release(void* memory) noexcept override { std::free(memory); }
+  void release(void* memory) noexcept override { cpu::free_pages(memory); }
   size_t free_bytes() override { return cpu::free_memory(); }
   void upload(void* device, const void* host, size_t bytes) override {
     std::memcpy(device, host, bytes);

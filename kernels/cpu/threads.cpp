@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -116,7 +117,8 @@ class ThreadPool {
 };
 
 struct ScratchBuffer {
-  ~ScratchBuffer() { std::free(data); }
+  ~ScratchBuffer() { ::operator delete(data, kAlignment); }
+  static constexpr std::align_val_t kAlignment{64};
   float* data = nullptr;
   int64_t floats = 0;
 };
@@ -150,8 +152,9 @@ float* scratch(Scratch kind, int64_t floats) {
   thread_local ScratchBuffer buffers[3];
   ScratchBuffer& buffer = buffers[static_cast<int>(kind)];
   if (floats > buffer.floats) {
-    std::free(buffer.data);
-    buffer.data = static_cast<float*>(std::aligned_alloc(64, (floats + 15) / 16 * 64));
+    ::operator delete(buffer.data, ScratchBuffer::kAlignment);
+    buffer.data = static_cast<float*>(
+        ::operator new((floats + 15) / 16 * 64, ScratchBuffer::kAlignment, std::nothrow));
     buffer.floats = buffer.data == nullptr ? 0 : floats;
     LOCKSTEP_REQUIRE(buffer.data != nullptr,
                      "out of memory on cpu: a kernel needs {} MiB to work in. Use smaller inputs",

@@ -17,7 +17,9 @@ LOCKSTEP_INLINE void make_normal(float* values) {
     const double angle = 2 * 3.141592653589793 * values[j + 1];
     double x = radius * ::cos(angle), y = radius * ::sin(angle);
 #ifndef __CUDA_ARCH__
-    if (!rounds_alike(x) || !rounds_alike(y)) {
+    // MinGW's library knows too few digits of pi for a sine or cosine that is nearly zero.
+    const bool is_near_axis = ::fabs(x * y) < 1e-5 * radius * radius;
+    if (is_near_axis || !rounds_alike(x) || !rounds_alike(y)) {
       const double portable_radius = ::sqrt(-2 * portable::log(1.0 - values[j]));
       x = portable_radius * portable::cos(angle);
       y = portable_radius * portable::sin(angle);

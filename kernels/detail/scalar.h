@@ -4,6 +4,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "lockstep/kernels/detail/compiler.h"
 #include "lockstep/kernels/dtype.h"
 
 // Marks code that CPU and CUDA kernels share. It is always inlined: an outlined copy built for one
@@ -11,7 +12,7 @@
 #ifdef __CUDACC__
 #define LOCKSTEP_INLINE __host__ __device__ __forceinline__
 #else
-#define LOCKSTEP_INLINE inline __attribute__((always_inline))
+#define LOCKSTEP_INLINE LOCKSTEP_ALWAYS_INLINE
 #endif
 
 namespace lockstep::kernels {

@@ -5,8 +5,9 @@
 // What the operating system knows of cores and memory. usable_cores is defined beside these.
 namespace lockstep::kernels::cpu {
 
-// Aligned to 256 bytes, and freed with std::free. Null if there is not that much memory.
+// Aligned to 256 bytes. Null if there is not that much memory.
 void* allocate_pages(size_t bytes);
+void free_pages(void* memory);
 size_t free_memory();
 
 }  // namespace lockstep::kernels::cpu

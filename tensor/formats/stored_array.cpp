@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "lockstep/kernels/detail/compiler.h"
 #include "lockstep/tensor/detail/raw.h"
 #include "lockstep/tensor/formats/encoding.h"
 
@@ -38,7 +39,7 @@ class RowDecoder {
     if (array_.layout().column_major || row < 0 || row >= array_.shape()[0]) return;
     const size_t bytes = width_ * element_;
     for (size_t offset = 0; offset < std::min<size_t>(bytes, 1024); offset += 64)
-      __builtin_prefetch(array_.bytes().data() + row * bytes + offset);
+      LOCKSTEP_PREFETCH(array_.bytes().data() + row * bytes + offset);
   }
 
   const Tensor& result() const { return result_; }

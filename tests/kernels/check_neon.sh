@@ -30,13 +30,13 @@ link_and_run() {
 }
 
 dist=(dist/backends/mpi_absent.cpp)
-for source in dist/*/*.cpp; do
+for source in dist/*/*.cpp dist/os/posix/*.cpp; do
   if [[ $source != dist/backends/mpi* ]]; then dist+=("$source"); fi
 done
 
 compile pinned_bits -O0 "${dist[@]}" tests/kernels/pinned_bits.cpp apps/models/language/key_value_cache.cpp &
 compile vector -O2 kernels/cpu/vector/*.cpp
-compile core -O0 kernels/{.,detail,cpu}/*.cpp kernels/os/{file,loader,process,system}.cpp \
+compile core -O0 kernels/{.,detail,cpu,os/posix}/*.cpp \
   kernels/cuda/absent.cpp tensor/{.,*}/*.cpp autograd/{.,*}/*.cpp nn/{.,detail,functional}/*.cpp \
   nn/data/{dataset,loader,detail/*}.cpp tests/kernels/plain_crc32.cpp
 wait $!

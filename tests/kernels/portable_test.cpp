@@ -9,20 +9,17 @@
 #include "lockstep/kernels/detail/backend.h"
 #include "lockstep/kernels/detail/noise.h"
 #include "lockstep/tensor/random.h"
+#include "tests/kernels/variants.h"
 #include "tests/support/expect.h"
-#include "tests/support/process.h"
 
 namespace lockstep::test {
 namespace {
 
-// Those that this processor and this build have.
-std::vector<std::string> variants_here() {
-  std::vector<std::string> found;
-  for (const char* name : {"baseline", "avx2", "avx512"}) {
-    if (found.emplace_back(name) == cpu_variant()) break;
-  }
-  return found;
-}
+#ifdef _WIN32
+constexpr bool kHasExactReference = false;
+#else
+constexpr bool kHasExactReference = true;
+#endif
 
 void on_each_variant(const std::function<void()>& body) {
   const portable::KernelScope scope;
@@ -57,6 +54,8 @@ std::vector<double> spread(int lowest_power, int highest_power) {
 using Exact = long double (*)(long double);
 
 TEST(Portable, FunctionsOfDoublesAreRoundedAlmostCorrectly) {
+  if (!kHasExactReference)
+    GTEST_SKIP() << "this C library is less accurate than what it would judge";
   const double limit = std::numeric_limits<long double>::digits > 53 ? 0.51 : 1;
   const auto check = [&](double (*function)(double), Exact exact, int lowest, int highest,
                          double slack = 1) {
@@ -81,6 +80,8 @@ TEST(Portable, FunctionsOfDoublesAreRoundedAlmostCorrectly) {
 }
 
 TEST(Portable, FunctionsOfTensorsAreAccurateOverTheirWholeRange) {
+  if (!kHasExactReference)
+    GTEST_SKIP() << "this C library is less accurate than what it would judge";
   const auto check = [](Tensor (*function)(const Tensor&), Exact exact, int lowest, int highest,
                         double limit) {
     const std::vector<double> values = spread(lowest, highest);
@@ -145,29 +146,13 @@ TEST(Portable, NormalValuesDoNotDependOnTheMathLibrary) {
   };
   const std::vector<float> uniform = rand({2000}).to_vector();
   for (size_t i = 0; i < uniform.size(); i += 2) expect_portable(uniform[i], uniform[i + 1]);
+  // Here a sine or cosine is nearly zero, and all of its digits come from those of pi.
+  for (const float turn : {0.f, 0.25f, 0.5f, 0.75f}) {
+    for (int steps = 0; steps < 64; ++steps)
+      expect_portable(uniform[steps], turn + steps * 0x1p-24f);
+  }
   EXPECT_FALSE(kernels::rounds_alike(1 + 0x1p-24 + 0x1p-50));
   EXPECT_TRUE(kernels::rounds_alike(1 + 0x1p-24 + 0x1p-40));
-}
-
-TEST(PinnedBits, EveryVariantTrainsToThePinnedHashes) {
-  for (const std::string& variant : variants_here()) {
-    const Outcome outcome = run({program("pinned_bits")}, {{"LOCKSTEP_ISA", variant}});
-    EXPECT_EQ(outcome.code, 0) << variant << outcome;
-  }
-}
-
-TEST(PinnedBits, SoDoesAJobWithAnotherVariantOnEachRank) {
-  const std::vector<std::string> variants = variants_here();
-  const FreePort port;
-  std::vector<std::unique_ptr<Process>> ranks;
-  for (int rank = 0; rank < 3; ++rank) {
-    const Env env = rank_env(rank, 3, port, {{"LOCKSTEP_ISA", variants[rank % variants.size()]}});
-    ranks.push_back(std::make_unique<Process>(Args{program("pinned_bits")}, env));
-  }
-  for (const auto& rank : ranks) {
-    const Outcome outcome = rank->wait();
-    EXPECT_EQ(outcome.code, 0) << outcome;
-  }
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <map>
+#include <regex>
 #include <set>
 
 #include "tests/support/expect.h"
@@ -164,19 +165,41 @@ bool is_system_header(const std::string& name) {
          name != "arm_neon.h";
 }
 
-// Not even that layer's own headers do, so no type of the system's can be named above it.
+// Only its headers for one system do, and nothing above it includes those.
 TEST(SystemLayer, AloneIncludesTheSystemsHeaders) {
   for (const std::string& layer : kLayers) {
     for (const fs::path& file : sources_under(layer)) {
-      const fs::path folder = file.parent_path();
-      if ((folder == "kernels/os" || folder == "dist/os") && file.extension() == ".cpp") continue;
+      const auto is_for_one_system = [](const fs::path& path) {
+        return path.parent_path().filename() == "posix" ||
+               path.parent_path().filename() == "windows";
+      };
+      if (is_for_one_system(file) || file == "dist/os/socket.cpp") continue;
       for (const std::string& name : includes_of(file)) {
-        EXPECT_FALSE(is_system_header(name)) << file << " includes " << name;
+        EXPECT_FALSE(is_system_header(name) || is_for_one_system(name))
+            << file << " includes " << name;
       }
       // On POSIX the standard headers let these through too.
-      for (const char* word :
-           {"ssize_t", "pid_t", "off_t ", " setenv(", "fileno(", "__linux__", "__APPLE__"}) {
+      for (const char* word : {"ssize_t", "pid_t", "off_t ", " setenv(", "fileno(", "__linux__",
+                               "__APPLE__", "_WIN32"}) {
         EXPECT_EQ(read_file(kRoot / file).find(word), std::string::npos) << file << ": " << word;
+      }
+    }
+  }
+}
+
+// So that MSVC can compile the rest. It has the built-ins that are let through.
+TEST(Sources, KeepWhatOnlyGccKnowsBehindAGuard) {
+  const std::regex extension(
+      "__attribute__|__int128|__typeof|__asm|__builtin_(?!FILE|LINE|bit_cast|huge_valf|nanf)");
+  for (const std::string& layer : kLayers) {
+    for (const fs::path& file : sources_under(layer)) {
+      if (file.string().starts_with("kernels/cuda/")) continue;
+      bool is_guarded = false;
+      for (const std::string& line : unindented_lines(kRoot / file)) {
+        if (line.starts_with("#if") || line.starts_with("#el") || line.starts_with("#endif"))
+          is_guarded = line.find("__GNUC__") != line.npos;
+        if (is_guarded || line.find("__") == line.npos) continue;
+        EXPECT_FALSE(std::regex_search(line, extension)) << file << ": " << line;
       }
     }
   }

@@ -1,18 +1,19 @@
 #include "tests/support/files.h"
 
-#include <unistd.h>
-
 #include <cstdlib>
 #include <fstream>
+#include <random>
 #include <sstream>
 #include <stdexcept>
 
 namespace lockstep::test {
 
 TempDir::TempDir() {
-  std::string pattern = std::filesystem::temp_directory_path() / "lockstep-test-XXXXXX";
-  if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot create " + pattern);
-  path_ = pattern;
+  std::random_device random;
+  do {
+    path_ = std::filesystem::temp_directory_path() / ("lockstep-test-" + std::to_string(random()));
+  } while (!std::filesystem::create_directory(path_));
+  std::filesystem::permissions(path_, std::filesystem::perms::owner_all);
 }
 
 TempDir::~TempDir() {

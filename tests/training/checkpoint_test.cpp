@@ -1,4 +1,6 @@
+#ifndef _WIN32
 #include <sys/resource.h>
+#endif
 
 #include <csignal>
 
@@ -8,6 +10,12 @@ namespace lockstep::test {
 namespace {
 
 namespace fs = std::filesystem;
+
+#ifdef _WIN32
+constexpr int kStops[] = {SIGTERM, SIGINT, 0};
+#else
+constexpr int kStops[] = {SIGTERM, SIGUSR1, SIGINT, 0};
+#endif
 
 struct RunSettings {
   bool exact = true;
@@ -140,7 +148,7 @@ TEST(Checkpoint, AStopOnOneRankOrAllIsAgreedAndSavesOnce) {
   on_ranks({3}, [](Group group) {
     // With 10 rows in exact mode every rank has work; with 2, rank 2 has only its vote to give.
     for (const RunSettings& settings : {RunSettings{.exact = false}, {}, {.batch = 2}}) {
-      for (int signal : {SIGTERM, SIGUSR1, SIGINT, 0}) {
+      for (int signal : kStops) {
         SavedRun run(group, "stopped", settings);
         run.after_step = [&](int64_t step) {
           if (step != 4 || (group.rank() != 2 && signal != SIGINT)) return;
@@ -158,6 +166,7 @@ TEST(Checkpoint, AStopOnOneRankOrAllIsAgreedAndSavesOnce) {
   });
 }
 
+#ifndef _WIN32
 TEST(Checkpoint, AFullDiskFailsOnEveryRankAndLeavesTheOldFileWhole) {
   on_ranks({2}, [](Group group) {
     SavedRun run(group, "full");
@@ -180,6 +189,7 @@ TEST(Checkpoint, AFullDiskFailsOnEveryRankAndLeavesTheOldFileWhole) {
     EXPECT_TRUE(run.trainer.resume() && run.trainer.steps() == 3);
   });
 }
+#endif
 
 TEST(Checkpoint, RefusesAnotherRunAndNamesTheDifference) {
   on_ranks({2}, [](Group group) {

@@ -30,12 +30,15 @@ testing::AssertionResult each_close(const nn::Module& model, const nn::Module& r
 
 }  // namespace
 
-void on_ranks(const std::vector<int>& world_sizes, const std::function<void(Group)>& body,
-              const Env& env) {
+void on_ranks([[maybe_unused]] const std::vector<int>& world_sizes,
+              const std::function<void(Group)>& body, [[maybe_unused]] const Env& env) {
   if (std::getenv(kSharedFolderVariable) != nullptr) {
     body(dist::init_process_group({.device = "cpu"}));
     return;
   }
+#ifdef _WIN32
+  FAIL() << "on Windows this program is only a rank; ./dev windows starts the jobs";
+#else
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
   const std::string filter =
       std::string("--gtest_filter=") + test.test_suite_name() + "." + test.name();
@@ -51,6 +54,7 @@ void on_ranks(const std::vector<int>& world_sizes, const std::function<void(Grou
       ++rank;
     }
   }
+#endif
 }
 
 std::filesystem::path shared_folder() { return std::getenv(kSharedFolderVariable); }
@@ -108,6 +112,7 @@ testing::AssertionResult same_gradients(const nn::Module& model, const nn::Modul
   return each_close(model, reference, &Tensor::grad);
 }
 
+#ifndef _WIN32
 Args train_command(const std::string& words, const std::filesystem::path& out, const Args& more) {
   Args command{program("lockstep"), "train", "--device", "cpu", "--out", out};
   std::istringstream stream(words);
@@ -115,6 +120,7 @@ Args train_command(const std::string& words, const std::filesystem::path& out, c
   command.insert(command.end(), more.begin(), more.end());
   return command;
 }
+#endif
 
 double json_value(const std::string& json, const std::string& key) {
   const size_t at = json.find('"' + key + "\": ");

@@ -158,7 +158,7 @@ RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(nullptr, 
 }
 
 void RunFolder::open_metrics() {
-  metrics_.reset(std::fopen((path_ / kMetricsFile).c_str(), "a"));
+  metrics_.reset(std::fopen((path_ / kMetricsFile).string().c_str(), "ab"));
   if (!metrics_) refuse("--out: cannot write in {}: {}", path_.string(), std::strerror(errno));
   if (!lock_out_other_runs(on_disk_.emplace(path_ / kMetricsFile, os::File::Mode::append))) {
     refuse("another run is writing to {}. Stop it, or choose another --out", path_.string());

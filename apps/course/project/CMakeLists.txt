@@ -9,7 +9,11 @@ find_program(LOCKSTEP_COMMAND lockstep HINTS ${lockstep_prefix}/bin REQUIRED)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 include_directories(${PROJECT_SOURCE_DIR})
 link_libraries(lockstep::lockstep)
-add_compile_options(-Wall -Werror=return-type)
+if(MSVC)
+  add_compile_options(/utf-8)
+else()
+  add_compile_options(-Wall -Werror=return-type)
+endif()
 add_compile_definitions(_GLIBCXX_ASSERTIONS)  # An index outside a vector stops the rank.
 
 file(GLOB checks CONFIGURE_DEPENDS checks/*.cpp)
@@ -21,7 +25,7 @@ target_compile_definitions(checks PRIVATE LOCKSTEP_COMMAND="${LOCKSTEP_COMMAND}"
 file(GLOB exercises CONFIGURE_DEPENDS exercises/[0-9][0-9]_*.cpp)
 add_executable(grader ${exercises})
 target_link_libraries(grader PRIVATE checks)
-target_compile_options(grader PRIVATE -g1)  # Line numbers, for ./course debug.
+target_compile_options(grader PRIVATE $<$<NOT:$<BOOL:${MSVC}>>:-g1>)  # Line numbers, for ./course debug.
 target_precompile_headers(grader PRIVATE checks/exercises.h)
 
 enable_testing()

@@ -27,10 +27,7 @@ class SharedTokenFile {
     }
     require(file_.lock(/*wait=*/true));
   }
-  ~SharedTokenFile() {
-    std::error_code gone;
-    fs::remove(path_, gone);
-  }
+  ~SharedTokenFile() { os::unlink(path_); }
   SharedTokenFile(const SharedTokenFile&) = delete;
   SharedTokenFile& operator=(const SharedTokenFile&) = delete;
 

@@ -31,6 +31,7 @@ constexpr int64_t kMaxLoraRank = 4096;
 fs::path cached_hub_folder(std::string name) {
   fs::path cache;
   for (const auto& [variable, rest] : {std::pair{"HOME", ".cache/huggingface/hub"},
+                                       {"USERPROFILE", ".cache/huggingface/hub"},
                                        {"XDG_CACHE_HOME", "huggingface/hub"},
                                        {"HF_HOME", "hub"},
                                        {"HF_HUB_CACHE", ""}}) {

@@ -67,12 +67,12 @@ LOCKSTEP_INLINE Vec log_of(Vec x) {
   const Vec series =
       z * (Vec(2.f / 3) + z * (Vec(2.f / 5) + z * (Vec(2.f / 7) + z * Vec(2.f / 9))));
   const Vec result = twos * Vec(kLn2High) + (f - (s * (f - series) - twos * Vec(kLn2Low)));
-  const Vec not_positive = select(x == Vec(0.f), Vec(-kInfinity), Vec(__builtin_nanf("")));
+  const Vec not_positive = select(x == Vec(0.f), Vec(-kInfinity), Vec(__builtin_nanf("0")));
   return select(Vec(0.f) < x, select(x < Vec(kInfinity), result, x), not_positive);
 }
 
 // In place of logf.
-LOCKSTEP_INLINE float scalar_log(float x) { return log_of(Vec(x)).lanes[0]; }
+LOCKSTEP_INLINE float scalar_log(float x) { return floats_of(log_of(Vec(x))).at[0]; }
 
 // The quotient undoes the rounding of 1 + x.
 LOCKSTEP_INLINE Vec log1p_of(Vec x) {
@@ -83,29 +83,27 @@ LOCKSTEP_INLINE Vec log1p_of(Vec x) {
 // The sine of an angle that is 0 or 1 quarter turns greater than x.
 template <uint32_t kQuarterTurns>
 LOCKSTEP_INLINE Vec sine_after(Vec x) {
-  using Doubles = double __attribute__((vector_size(2 * sizeof(Packet))));
   constexpr double kHalfPiHigh = 0x1.921fb544p+0, kHalfPiLow = 0x1.0b4611a626331p-34;
   constexpr float kLargestAngle = 1e6f;  // Up to it, multiples of kHalfPiHigh are exact.
   const Vec rough = x * Vec(0.636619772f) + Vec(kRounder);
-  const Doubles turned = __builtin_convertvector((rough - Vec(kRounder)).lanes, Doubles);
-  const Doubles wide = __builtin_convertvector(x.lanes, Doubles);
-  const Vec r = __builtin_convertvector(wide - turned * kHalfPiHigh - turned * kHalfPiLow, Packet);
+  const Vec r = minus_multiples(x, rough - Vec(kRounder), kHalfPiHigh, kHalfPiLow);
   const Vec z = r * r;
   const Vec odd = Vec(-0.166666552f) + z * (Vec(0.0083321603f) + z * Vec(-0.000195151821f));
   const Vec even = Vec(0.0416666456f) + z * (Vec(-0.00138873153f) + z * Vec(2.44330477e-05f));
   const Vec sine = r + r * z * odd, cosine = Vec(1.f) + z * (z * even - Vec(0.5f));
   const Bits quarters = bits_of(rough) + kQuarterTurns;
   const Vec value = select(from_bits((quarters & 1) << 30) == Vec(0.f), sine, cosine);
-  Vec result = from_bits(bits_of(value) ^ (quarters & 2) << 30);
+  const Vec result = from_bits(bits_of(value) ^ (quarters & 2) << 30);
 
   const Vec size = select(is_number(x), abs_of(x), Vec(0.f));
   if (lane_max(size) <= kLargestAngle) return result;
+  Floats results = floats_of(result);
   for (int i = 0; i < kLanes; ++i) {
-    if (size.lanes[i] > kLargestAngle)
-      result.lanes[i] =
-          float(kQuarterTurns == 0 ? portable::sin(x.lanes[i]) : portable::cos(x.lanes[i]));
+    const float angle = floats_of(x).at[i];
+    if (floats_of(size).at[i] > kLargestAngle)
+      results.at[i] = float(kQuarterTurns == 0 ? portable::sin(angle) : portable::cos(angle));
   }
-  return result;
+  return load(results.at);
 }
 
 LOCKSTEP_INLINE Vec sin_of(Vec x) { return sine_after<0>(x); }

@@ -27,7 +27,7 @@ Strided gather_rows(const Strided& a, int64_t rows, int64_t depth, float* memory
   for (int64_t k = 0; k < depth; ++k) {
     const float* from = a.from(0, k).data;
     each_vector(rows, [&](int64_t i, auto lanes) LOCKSTEP_LOOP {
-      __builtin_prefetch(from + kBlockRows + i, 0, 2);  // For the next call, into L2.
+      LOCKSTEP_PREFETCH(from + kBlockRows + i, 0, 2);  // For the next call, into L2.
       store(memory + k * kBlockRows + i, lanes.get(from + i));
     });
   }

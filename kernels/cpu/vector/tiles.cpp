@@ -36,7 +36,7 @@ void multiply_tile(int64_t column, int64_t columns, int64_t depth, const Strided
     LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
       sum[row][v] = Vec(0.f);
       if (v * kLanes % 16 == 0)
-        __builtin_prefetch(c.data + row * c.row_step + column + v * kLanes, 1);
+        LOCKSTEP_PREFETCH(c.data + row * c.row_step + column + v * kLanes, 1);
     }
   }
   const float *left = a.data, *panel = b.data + column / kPanel * b.panel_step;
@@ -84,7 +84,7 @@ Panels pack(const Strided& b, int64_t depth, int64_t columns, float* memory) {
       const float* from = b.from(k, 0).data;
       float* to = memory + k * row_step;
       each_vector(columns, [&](uint64_t j, auto lanes) LOCKSTEP_LOOP {
-        __builtin_prefetch(from + 4 * b.row_step + j);  // Rows may lie pages apart.
+        LOCKSTEP_PREFETCH(from + 4 * b.row_step + j);  // Rows may lie pages apart.
         store(to + j / kPanel * panel_step + j % kPanel, lanes.get(from + j));
       });
     }

@@ -62,7 +62,7 @@ LOCKSTEP_INLINE void turn(int64_t rows, int64_t columns, const Read& read, const
           [&](int j, Vec x) LOCKSTEP_LOOP {
             const int64_t at = (column + j) * to_step + row;
             // So many streams of writes are more than the processor follows by itself.
-            __builtin_prefetch(to.data + at + 48, 1);
+            LOCKSTEP_PREFETCH(to.data + at + 48, 1);
             put(to, at, lanes, x);
           });
     });

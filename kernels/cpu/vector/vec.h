@@ -4,8 +4,6 @@
 
 #include "lockstep/kernels/detail/elementwise.h"
 
-// Marks the lambda of a loop over vectors.
-#define LOCKSTEP_LOOP __attribute__((always_inline))
 // Marks a short loop over values that must stay in registers.
 #define LOCKSTEP_UNROLL _Pragma("GCC unroll 16")
 
@@ -16,7 +14,7 @@ namespace lockstep::kernels::cpu::LOCKSTEP_VARIANT {
 namespace packet = Eigen::internal;
 using Packet = packet::packet_traits<float>::type;
 constexpr int kLanes = packet::packet_traits<float>::size;
-constexpr float kInfinity = __builtin_inff();
+constexpr float kInfinity = __builtin_huge_valf();
 
 struct Vec {
   Vec() = default;
@@ -57,25 +55,22 @@ LOCKSTEP_INLINE Vec select(Mask condition, Vec yes, Vec no) {
 LOCKSTEP_INLINE Vec load(const float* from) { return packet::ploadu<Packet>(from); }
 LOCKSTEP_INLINE void store(float* to, Vec x) { packet::pstoreu(to, x.lanes); }
 
+struct Floats {
+  float at[kLanes];
+};
+LOCKSTEP_INLINE Floats floats_of(Vec x) { return __builtin_bit_cast(Floats, x.lanes); }
+
 LOCKSTEP_INLINE Vec operator+(Vec a, Vec b) { return packet::padd(a.lanes, b.lanes); }
 LOCKSTEP_INLINE Vec operator-(Vec a, Vec b) { return packet::psub(a.lanes, b.lanes); }
 LOCKSTEP_INLINE Vec operator*(Vec a, Vec b) { return packet::pmul(a.lanes, b.lanes); }
 LOCKSTEP_INLINE Vec operator/(Vec a, Vec b) { return packet::pdiv(a.lanes, b.lanes); }
 LOCKSTEP_INLINE Vec sqrt_of(Vec x) { return packet::psqrt(x.lanes); }
 
+// Bits are a vector's lanes as integers. lane_sum adds the upper half of the lanes to the lower,
+// until one is left. minus_multiples is x - count high - count low, in f64.
+#if defined(__GNUC__) && !defined(LOCKSTEP_PLAIN_LANES)
 using Bits = uint32_t __attribute__((vector_size(sizeof(Packet))));
-constexpr uint32_t kSignBit = 0x80000000;
-LOCKSTEP_INLINE Bits bits_of(Vec x) { return __builtin_bit_cast(Bits, x.lanes); }
-LOCKSTEP_INLINE Vec from_bits(Bits bits) { return __builtin_bit_cast(Packet, bits); }
 
-LOCKSTEP_INLINE Vec operator-(Vec a) { return from_bits(bits_of(a) ^ kSignBit); }
-LOCKSTEP_INLINE Vec abs_of(Vec x) { return from_bits(bits_of(x) & ~kSignBit); }
-// A NaN in `a` is kept. What becomes of one in `b`, or in a lane, depends on the processor.
-LOCKSTEP_INLINE Vec fast_max(Vec a, Vec b) { return packet::pmax(a.lanes, b.lanes); }
-LOCKSTEP_INLINE Vec fast_min(Vec a, Vec b) { return packet::pmin(a.lanes, b.lanes); }
-LOCKSTEP_INLINE float lane_max(Vec x) { return packet::predux_max(x.lanes); }
-
-// Adds the upper half of the lanes to the lower, until one is left.
 LOCKSTEP_INLINE float lane_sum(Vec x) {
   using Four = float __attribute__((vector_size(16)));
   struct Quarters {
@@ -88,6 +83,59 @@ LOCKSTEP_INLINE float lane_sum(Vec x) {
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
+LOCKSTEP_INLINE Vec minus_multiples(Vec x, Vec count, double high, double low) {
+  using Doubles = double __attribute__((vector_size(2 * sizeof(Packet))));
+  const Doubles times = __builtin_convertvector(count.lanes, Doubles);
+  const Doubles wide = __builtin_convertvector(x.lanes, Doubles);
+  return __builtin_convertvector(wide - times * high - times * low, Packet);
+}
+#else
+struct Bits {
+  LOCKSTEP_INLINE Bits(uint32_t value) {
+    for (uint32_t& lane : at) lane = value;
+  }
+  uint32_t at[kLanes];
+};
+#define LOCKSTEP_ON_LANES(sign)                                      \
+  LOCKSTEP_INLINE Bits operator sign(Bits a, Bits b) {               \
+    for (int i = 0; i < kLanes; ++i) a.at[i] = a.at[i] sign b.at[i]; \
+    return a;                                                        \
+  }
+LOCKSTEP_ON_LANES(+)
+LOCKSTEP_ON_LANES(&)
+LOCKSTEP_ON_LANES(|)
+LOCKSTEP_ON_LANES(^)
+LOCKSTEP_ON_LANES(<<)
+LOCKSTEP_ON_LANES(>>)
+
+LOCKSTEP_INLINE float lane_sum(Vec x) {
+  Floats parts = floats_of(x);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) parts.at[i] += parts.at[i + half];
+  }
+  return parts.at[0];
+}
+
+LOCKSTEP_INLINE Vec minus_multiples(Vec x, Vec count, double high, double low) {
+  Floats rest = floats_of(x);
+  const Floats times = floats_of(count);
+  for (int i = 0; i < kLanes; ++i)
+    rest.at[i] = float(rest.at[i] - times.at[i] * high - times.at[i] * low);
+  return load(rest.at);
+}
+#endif
+
+constexpr uint32_t kSignBit = 0x80000000;
+LOCKSTEP_INLINE Bits bits_of(Vec x) { return __builtin_bit_cast(Bits, x.lanes); }
+LOCKSTEP_INLINE Vec from_bits(Bits bits) { return __builtin_bit_cast(Packet, bits); }
+
+LOCKSTEP_INLINE Vec operator-(Vec a) { return from_bits(bits_of(a) ^ kSignBit); }
+LOCKSTEP_INLINE Vec abs_of(Vec x) { return from_bits(bits_of(x) & ~kSignBit); }
+// A NaN in `a` is kept. What becomes of one in `b`, or in a lane, depends on the processor.
+LOCKSTEP_INLINE Vec fast_max(Vec a, Vec b) { return packet::pmax(a.lanes, b.lanes); }
+LOCKSTEP_INLINE Vec fast_min(Vec a, Vec b) { return packet::pmin(a.lanes, b.lanes); }
+LOCKSTEP_INLINE float lane_max(Vec x) { return packet::predux_max(x.lanes); }
+
 // multiply_add is a b + c. It rounds once, but for the plain baseline of a processor without FMA.
 #if defined(__FMA__) || defined(__aarch64__)
 LOCKSTEP_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
@@ -95,7 +143,7 @@ LOCKSTEP_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 }
 #elif !defined(LOCKSTEP_EMULATE_FMA)
 LOCKSTEP_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
-#elif defined(__SSE2__) && !defined(__AVX__)
+#elif defined(__GNUC__) && defined(__SSE2__) && !defined(__AVX__)
 // For the two lower lanes. The product is exact in f64. The sum is rounded to odd, as Boldo and
 // Melquiond do, since rounding it to nearest could make a tie for the rounding to f32.
 LOCKSTEP_INLINE __m128 multiply_add_pair(__m128 a, __m128 b, __m128 c) {
@@ -115,8 +163,10 @@ LOCKSTEP_INLINE __m128 multiply_add_pair(__m128 a, __m128 b, __m128 c) {
 }
 #else
 [[gnu::noinline]] inline Vec multiply_add(Vec a, Vec b, Vec c) {
-  for (int i = 0; i < kLanes; ++i) c.lanes[i] = fmaf(a.lanes[i], b.lanes[i], c.lanes[i]);
-  return c;
+  Floats sums = floats_of(c);
+  for (int i = 0; i < kLanes; ++i)
+    sums.at[i] = fmaf(floats_of(a).at[i], floats_of(b).at[i], sums.at[i]);
+  return load(sums.at);
 }
 #endif
 

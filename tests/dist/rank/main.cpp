@@ -1,5 +1,4 @@
 // dist_rank SCENARIO [ARGUMENTS]: one rank of a test. Exits as Lockstep's own programs do.
-#include <unistd.h>
 
 #include <cstdio>
 #include <map>
@@ -24,7 +23,7 @@ void say(const std::string& line) {
   std::fflush(stdout);
 }
 
-bool file_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+bool file_exists(const std::string& path) { return std::filesystem::exists(path); }
 
 void await_file(const std::string& path) {
   while (!file_exists(path)) std::this_thread::sleep_for(std::chrono::milliseconds(5));

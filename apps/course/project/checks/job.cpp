@@ -7,7 +7,6 @@
 #include <chrono>
 #include <csignal>
 #include <cstdio>
-#include <ctime>
 #include <random>
 #include <thread>
 
@@ -34,7 +33,8 @@ std::filesystem::path output_path(const Case& task, int rank) {
 // A file, unlike a pipe to a thread, keeps the last words before a crash.
 void print_to(const std::filesystem::path& path) {
   for (std::FILE* stream : {stdout, stderr}) {
-    if (!std::freopen(path.c_str(), "a", stream)) throw Error("cannot write to " + path.string());
+    if (!std::freopen(path.string().c_str(), "ab", stream))
+      throw Error("cannot write to " + path.string());
     std::setvbuf(stream, nullptr, _IONBF, 0);
   }
 }
@@ -65,13 +65,13 @@ bool has_failed(const std::vector<Entry>& journal) {
   while (true) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5) + (Clock::now() - start) / 8);
     if (std::ftell(stdout) > long{kMostBytes} || std::ftell(stderr) > long{kMostBytes}) {
-      print_to("/dev/null");
+      print_to(os::null_device());
     }
     const Journals journals = read_journals(job_folder(task), task.ranks);
     const Replay played = replay(journals);
     if (played.finished || !played.fault.empty()) break;
     if (std::any_of(journals.begin(), journals.end(), has_failed)) break;
-    if (std::clock() / CLOCKS_PER_SEC >= kMostCpuSeconds) {
+    if (os::cpu_seconds() >= kMostCpuSeconds) {
       journal.write(
           {.kind = Entry::mistake,
            .text = with_cause(text("It is still computing after ", kMostCpuSeconds, " s."),
@@ -161,7 +161,7 @@ int run_ranks(std::vector<std::string> wrapper, const std::string& program, cons
   std::cout.flush();
   dist::Job job{.command = std::move(wrapper), .nproc = task.ranks, .tag_output = task.ranks > 1};
   job.command.insert(job.command.end(), {program, "--rank", check.name, text(task.size),
-                                         text(task.option), task.folder});
+                                         text(task.option), task.folder.string()});
   const int code = dist::run_job(job);
   if (code == 128 + SIGINT || code == 128 + SIGTERM) throw Interrupted{code};
   return code;

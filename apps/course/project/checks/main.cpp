@@ -158,7 +158,8 @@ int draw(const std::string& program, const Check& check, const std::string& coun
   std::cout << "On the page, scroll down to \"The all-reduce, chunk by chunk\", and press \"Next "
                "round\".\nIts rounds are the course's hops."
             << std::endl;
-  return dist::run_job({.command = {LOCKSTEP_COMMAND, "explain", folder}, .tag_output = false});
+  return dist::run_job(
+      {.command = {LOCKSTEP_COMMAND, "explain", folder.string()}, .tag_output = false});
 }
 
 int dispatch(const std::string& program, const std::vector<std::string>& words) {

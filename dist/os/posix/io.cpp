@@ -9,6 +9,7 @@
 #include <climits>
 #include <cmath>
 
+#include "lockstep/dist/os/posix/native.h"
 #include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist::detail {
@@ -37,7 +38,8 @@ void Handle::make_private_and_nonblocking() const {
   fcntl(number_, F_SETFL, O_NONBLOCK);
 }
 
-Pipe::Pipe(bool of_sockets) {
+Pipe::Pipe(Use use) {
+  const bool of_sockets = use == for_reports;
   int ends[2];
   LOCKSTEP_REQUIRE((of_sockets ? socketpair(AF_UNIX, SOCK_STREAM, 0, ends) : pipe(ends)) == 0,
                    "cannot open a pipe: {}. Raise `ulimit -n`.", os::last_error().message());

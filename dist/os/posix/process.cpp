@@ -4,12 +4,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
-#include <mutex>
 
 #include "lockstep/kernels/detail/check.h"
 #include "lockstep/kernels/os.h"
@@ -26,22 +24,6 @@ std::string system_fact(const char* path, std::string_view label) {
     if (line.starts_with(label)) return line.substr(label.size(), 200);
   }
   return "";
-}
-
-struct ExitActions {
-  std::mutex mutex;
-  std::map<const AtExit*, std::function<void()>> waiting;
-  std::atomic<int> owner = 0;
-};
-
-ExitActions& exit_actions() {
-  static ExitActions& actions = *new ExitActions;  // Never destroyed: an AtExit may be static too.
-  [[maybe_unused]] static const int registered = std::atexit([] {
-    if (actions.owner != getpid()) return;  // A forked child has none of the threads.
-    const std::lock_guard lock(actions.mutex);
-    for (const auto& entry : actions.waiting) entry.second();
-  });
-  return actions;
 }
 
 }  // namespace
@@ -108,17 +90,6 @@ std::string make_private_folder(const std::filesystem::path& path) {
   const bool is_private = lstat(path.c_str(), &found) == 0 && S_ISDIR(found.st_mode) &&
                           found.st_uid == geteuid() && (found.st_mode & 077) == 0;
   return is_private ? "" : "it is not a folder of this user's alone";
-}
-
-AtExit::AtExit(std::function<void()> action) {
-  const std::lock_guard lock(exit_actions().mutex);
-  exit_actions().waiting[this] = std::move(action);
-  exit_actions().owner = getpid();
-}
-
-AtExit::~AtExit() {
-  const std::lock_guard lock(exit_actions().mutex);
-  exit_actions().waiting.erase(this);
 }
 
 }  // namespace lockstep::dist::detail

@@ -10,6 +10,7 @@
 #include <set>
 #include <tuple>
 
+#include "lockstep/dist/os/posix/native.h"
 #include "lockstep/kernels/detail/check.h"
 
 namespace lockstep::dist::detail {
@@ -166,12 +167,15 @@ StopSignals::~StopSignals() {
 int StopSignals::received() { return first_stop_signal; }
 void StopSignals::clear() { first_stop_signal = 0; }
 
+void raise_signal(int number) { raise(number); }
+
 bool is_crash(int signal) {
   return std::set{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV}.contains(signal);
 }
 bool is_stop_request(int signal) {
   return std::set{SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGUSR1, SIGUSR2, SIGXCPU}.contains(signal);
 }
+bool asks_to_leave(int signal) { return signal == SIGTERM || signal == SIGHUP; }
 bool is_closed_pipe(int signal) { return signal == SIGPIPE; }
 
 std::string signal_name(int number) {

@@ -114,6 +114,12 @@ std::shared_ptr<char> File::map(size_t bytes, bool writable) const {
   return {static_cast<char*>(data), [bytes](char* mapping) { munmap(mapping, bytes); }};
 }
 
+std::error_code rename_over(const std::filesystem::path& from, const std::filesystem::path& to) {
+  return rename(from.c_str(), to.c_str()) == 0 ? std::error_code() : last_error();
+}
+
+void unlink(const std::filesystem::path& path) { ::unlink(path.c_str()); }
+
 std::error_code check_writable(const std::filesystem::path& path) {
   return access(path.c_str(), W_OK) == 0 ? std::error_code() : last_error();
 }
@@ -122,6 +128,8 @@ std::filesystem::path temp_folder() {
   const char* folder = std::getenv("TMPDIR");
   return folder != nullptr && *folder != '\0' ? folder : "/tmp";
 }
+
+const char* null_device() { return "/dev/null"; }
 
 uint64_t user_id() { return geteuid(); }
 

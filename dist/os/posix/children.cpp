@@ -1,16 +1,20 @@
+// The children are a process group, whose leader is a guardian: a fork of the launcher that sleeps
+// on a pipe. However the launcher ends, SIGKILL included, the pipe closes and the guardian kills
+// the group. Unlike Linux's parent-death signal, this also reaches the children of wrapper scripts.
 #include "lockstep/dist/os/children.h"
 
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
 
-#include "lockstep/dist/os/signals.h"
+#include "lockstep/dist/os/posix/native.h"
 #include "lockstep/kernels/detail/check.h"
 
 #if defined(__linux__) && !defined(LOCKSTEP_PORTABLE)
@@ -54,28 +58,52 @@ void wait_for_child(pid_t child) {
 
 }  // namespace
 
+struct Children::State {
+  pid_t guardian = -1;
+  Handle lifeline;
+  std::vector<pid_t> unreaped;
+};
+
 Handle inheritable_copy(const Handle& handle) {
   Handle copy(dup(handle.number()));
   LOCKSTEP_REQUIRE(copy, "the launcher has too many open files. Raise `ulimit -n`.");
   return copy;
 }
 
-Children::Children() {
+std::string channel_address(int number) {
+  struct stat status{};
+  if (fstat(number, &status) != 0 || !S_ISSOCK(status.st_mode)) return "none";
+  return fmt::format("{}:{}", number, status.st_ino);
+}
+
+bool write_to_channel(int number, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t sent = send(number, bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno != EINTR) return false;
+    if (sent > 0) bytes.remove_prefix(sent);
+  }
+  return true;
+}
+
+ExitStatus status_without_exit(ExitStatus status) { return status; }
+
+Children::Children() : state_(std::make_unique<State>()) {
   Pipe lifeline;
   with_signals_blocked([&] {
-    guardian_ = fork();
-    if (guardian_ == 0) guard_process_group(lifeline);
-    LOCKSTEP_REQUIRE(guardian_ > 0, "the launcher cannot start a process: {}",
+    state_->guardian = fork();
+    if (state_->guardian == 0) guard_process_group(lifeline);
+    LOCKSTEP_REQUIRE(state_->guardian > 0, "the launcher cannot start a process: {}",
                      std::strerror(errno));
   });
-  setpgid(guardian_, guardian_);  // In both, so that the group exists whichever runs first.
-  lifeline_ = std::move(lifeline.writer);
+  setpgid(state_->guardian,
+          state_->guardian);  // In both, so that the group exists whichever runs first.
+  state_->lifeline = std::move(lifeline.writer);
 }
 
 Children::~Children() {
   kill();
-  for (const pid_t child : unreaped_) wait_for_child(child);
-  wait_for_child(guardian_);
+  for (const pid_t child : state_->unreaped) wait_for_child(child);
+  wait_for_child(state_->guardian);
 }
 
 int Children::spawn(const std::string& program, const std::vector<std::string>& arguments,
@@ -94,7 +122,7 @@ int Children::spawn(const std::string& program, const std::vector<std::string>& 
   if (err) posix_spawn_file_actions_adddup2(&files, err.number(), STDERR_FILENO);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
-  posix_spawnattr_setpgroup(&attributes, guardian_);
+  posix_spawnattr_setpgroup(&attributes, state_->guardian);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
 
   pid_t child = -1;
@@ -103,14 +131,14 @@ int Children::spawn(const std::string& program, const std::vector<std::string>& 
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   if (error != 0) refuse_program(program, error);
-  return unreaped_.emplace_back(child);
+  return state_->unreaped.emplace_back(child);
 }
 
 std::optional<ExitStatus> Children::reap(int child) {
   int status = 0;
   const pid_t ended = waitpid(child, &status, WNOHANG);
   if (ended == 0) return std::nullopt;
-  std::erase(unreaped_, child);
+  std::erase(state_->unreaped, child);
   LOCKSTEP_REQUIRE(ended == child, "cannot learn how process {} ended: {}", child,
                    os::last_error().message());
   if (WIFSIGNALED(status)) return ExitStatus{WTERMSIG(status), 128 + WTERMSIG(status)};
@@ -124,11 +152,11 @@ bool Children::is_suspended(int child) const {
 }
 
 void Children::signal(int number) const {
-  ::kill(-guardian_, number);
-  for (const pid_t child : unreaped_) {
+  ::kill(-state_->guardian, number);
+  for (const pid_t child : state_->unreaped) {
     // Some programs, such as timeout, move to a group of their own.
     const pid_t group = getpgid(child);
-    if (group != guardian_) ::kill(group == child ? -child : child, number);
+    if (group != state_->guardian) ::kill(group == child ? -child : child, number);
   }
 }
 

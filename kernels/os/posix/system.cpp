@@ -78,6 +78,8 @@ void* allocate_pages(size_t bytes) {
   return memory;
 }
 
+void free_pages(void* memory) { std::free(memory); }
+
 size_t free_memory() { return bytes_of_pages(kFreePagesQuery); }
 
 }  // namespace kernels::cpu

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <ctime>
 #include <fstream>
 
 #include "lockstep/kernels/os.h"
@@ -13,6 +14,8 @@ namespace lockstep::os {
 void set_variable(const std::string& name, const std::string& value) {
   setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
 }
+
+void flush_each_line(std::FILE* stream) { std::setvbuf(stream, nullptr, _IOLBF, 1 << 16); }
 
 std::optional<size_t> terminal_columns(std::FILE* stream) {
   if (isatty(fileno(stream)) == 0) return std::nullopt;
@@ -44,5 +47,7 @@ size_t peak_resident_bytes() {
   return static_cast<size_t>(usage.ru_maxrss) * 1024;
 #endif
 }
+
+double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
 }  // namespace lockstep::os
