@@ -50,6 +50,7 @@ class Parser {
  private:
   // `next` is the index of the first word after the command's name.
   void declare(Command& command, CLI::App& app, size_t next) {
+    app.allow_windows_style_options(false);  // /data is a path on every system.
     chosen_ = &command;
     path_ += command.name_ + " ";
     for (const Flag& flag : command.flags_) declare(flag, app);

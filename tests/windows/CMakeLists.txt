@@ -11,7 +11,8 @@ endif()
 lockstep_test(system_test system_test.cpp ../autograd/engine_test.cpp ../kernels/portable_test.cpp)
 
 # Programs that the tests of other folders start, as ranks.
-add_executable(training_test ../training/checkpoint_test.cpp ../training/harness.cpp)
+add_executable(training_test ../training/checkpoint_test.cpp ../training/changing_models_test.cpp
+               ../training/harness.cpp)
 target_link_libraries(training_test PRIVATE test_support lockstep GTest::gtest_main)
 file(GLOB rank_sources CONFIGURE_DEPENDS ../dist/rank/*.cpp)
 add_executable(dist_rank ${rank_sources})

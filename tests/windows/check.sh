@@ -46,7 +46,7 @@ for suite in system_test ops_test tensor_test nn_test; do
   "$unpacked/tests/bin/$suite" --gtest_brief=1 </dev/null || code=1
 done
 build/tests/bin/windows_test || code=1
-# Left out: 64 ranks take Wine long, and it cannot fill a disk.
+# Left out: 64 ranks take Wine long, it has no limit on a file's size, and its process ids are its own.
 borrow -R '^(Checkpoint|PinnedBits|Dist/OverTransport|Lessons|DataCommands|PictureRuns|PredictText)\.' \
-  -E 'SixtyFour|AFullDisk' || code=1
+  -E 'SixtyFour|AFullDisk|EverySurvivorNames' || code=1
 exit $code

@@ -92,6 +92,19 @@ TEST(WindowsSockets, APortIsNotSharedAndAClosedOneRefuses) {
   EXPECT_EQ(os::last_error(), std::errc::connection_refused);
 }
 
+TEST(WindowsThreads, DestroyTheirVariablesBeforeTheyFreeThem) {
+  static std::string last_words;
+  struct Variable {
+    ~Variable() {
+      const std::vector<std::string> reusers(50, std::string(sizeof words, 'x'));
+      last_words.assign(words, 5);
+    }
+    char words[64] = "whole";
+  };
+  std::thread([] { [[maybe_unused]] thread_local Variable variable; }).join();
+  EXPECT_EQ(last_words, "whole");
+}
+
 // Runs the current test again in a child, with `scene` as a variable. Returns the job's exit code.
 int run_again(const std::string& scene, const std::vector<std::string>& words = {}) {
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();

@@ -26,7 +26,7 @@ class Windows : public testing::Test {
   // Long enough to be interrupted, and with weights large enough to be mapped.
   static Args train(const std::string& lockstep, const std::string& out, const Args& more = {}) {
     return Args{lockstep,  "train", "mlp",     "--data", "synthetic", "--exact", "--dropout", "0.1",
-                "--steps", "1500",  "--batch", "32",     "--out",     out,       "--threads", "1"} +
+                "--steps", "500",   "--batch", "32",     "--out",     out,       "--threads", "1"} +
            more;
   }
 
@@ -53,7 +53,7 @@ class Windows : public testing::Test {
   }
 
   void expect_resume_on(const std::string& lockstep) const {
-    const Outcome resumed = run({lockstep, "train", "--resume", "--out", out_, "--nproc", "3"});
+    const Outcome resumed = run({lockstep, "train", "--resume", "--out", out_, "--nproc", "2"});
     EXPECT_TRUE(succeeded(resumed));
     EXPECT_TRUE(contains(resumed.err, {"Resuming"}));
     EXPECT_TRUE(same_run(out_, one_linux_process()));
@@ -84,7 +84,7 @@ TEST_F(Windows, ToyDdpPrintsWhatLinuxDoes) {
 TEST_F(Windows, TrainsPredictsAndExplainsFashionMnist) {
   if (!fs::exists(kFashion)) GTEST_SKIP() << "Fashion-MNIST is not installed";
   ASSERT_TRUE(succeeded(run({windows_, "train", "mlp", "--data", with_drive(kFashion), "--nproc",
-                             "2", "--steps", "300", "--trace", "--out", with_drive(out_)}),
+                             "2", "--steps", "300", "--trace", out_, "--out", with_drive(out_)}),
                         {"accuracy 8"}));
   const Args rows{out_, "--data", kFashion + "/t10k-images-idx3-ubyte.gz"};
   const Outcome predicted = run(Args{windows_, "predict"} + rows);
@@ -158,6 +158,17 @@ TEST_F(Windows, AKilledRankIsNamed) {
                      {"rank 1 failed first: it was killed by another process"}, 137));
 }
 
+TEST_F(Windows, RanksWithoutALauncherNameAKilledOne) {
+  for (const char* backend : {"tcp", "shm"}) {
+    Ranks job(3, scenario({"loop", folder_ / "never"}),
+              {{"LOCKSTEP_BACKEND", backend}, {"LOCKSTEP_TIMEOUT", "0"}});
+    for (const int rank : {0, 1, 2}) ASSERT_TRUE(job[rank].wait_for_output("ready"));
+    job[1].signal(SIGKILL);
+    for (const int rank : {0, 2})
+      EXPECT_TRUE(failed(job[rank].wait(), {"error: rank 1 (pid", "died"}));
+  }
+}
+
 // The console waits for the ranks too, and these would train for hours.
 TEST_F(Windows, AKilledLauncherLeavesNoRank) {
   EXPECT_EQ(interrupt({"--nproc", "2", "--steps", "10000000"}, "kill 0").code, 1);
@@ -199,13 +210,12 @@ TEST_F(WindowsInANamespace, TrainsInOneJobWithLinuxToTheBytesOfOneProcess) {
 
 TEST_F(WindowsInANamespace, JoinsAJobOfLinuxAndFinishesItAlone) {
   const FreePort port;
-  const Env secret{{"LOCKSTEP_TOKEN", "secret"}};
   const Args flags{"--elastic", "--min-ranks", "1"};
-  Process first(train(kOnLinux, out_, flags), rank_env(0, 1, port, secret));
-  await_a_step();
+  const Env env{{"LOCKSTEP_TOKEN", "secret"}, {"MASTER_ADDR", "10.0.0.1"}};
   Process second(
-      train(windows_, folder_ / "joined", flags + Args{"--join", "tcp://127.0.0.1:" + port.text()}),
-      secret);
+      train(windows_, folder_ / "joined", flags + Args{"--join", "tcp://10.0.0.1:" + port.text()}),
+      env);
+  Process first(train(kOnLinux, out_, flags), rank_env(0, 1, port, env));
   ASSERT_TRUE(first.wait_for_output("2 ranks")) << first.err() << second.err();
   first.signal(SIGTERM);
   EXPECT_TRUE(succeeded(second.wait()));

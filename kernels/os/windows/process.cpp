@@ -8,6 +8,10 @@
 
 #include <cstdlib>
 
+#ifdef __GLIBCXX__
+#include <cxxabi.h>
+#endif
+
 namespace lockstep::os {
 namespace {
 
@@ -37,6 +41,14 @@ class ConsoleSetup {
 };
 
 const ConsoleSetup console_setup;
+
+#ifdef __GLIBCXX__
+// When a thread ends, MinGW frees its thread_local variables and runs their destructors, in the
+// order in which the program first needed each service. So the destructors must be first.
+[[gnu::constructor(101)]] void put_destructors_first() {
+  abi::__cxa_thread_atexit([](void*) {}, nullptr, nullptr);
+}
+#endif
 
 }  // namespace
 

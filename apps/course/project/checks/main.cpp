@@ -33,7 +33,8 @@ std::string stem_of(const Check& check) {
 }
 
 const Check& find_check(const std::string& word) {
-  const std::string given = std::filesystem::path(word).stem();  // Of exercises/05_ring.cpp too.
+  // Of exercises/05_ring.cpp too.
+  const std::string given = std::filesystem::path(word).stem().string();
   std::string names;
   for (const Check& check : all_checks()) {
     const std::string stem = stem_of(check);
