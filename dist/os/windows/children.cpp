@@ -177,6 +177,8 @@ int Children::spawn(const std::string& program, const std::vector<std::string>& 
                                     CREATE_UNICODE_ENVIRONMENT | EXTENDED_STARTUPINFO_PRESENT,
                                     variables.data(), nullptr, &start.StartupInfo, &child)))
     fail<InputError>("cannot start \"{}\": {}.", program, os::last_error().message());
+  if (child.hProcess == nullptr)  // Wine starts a program of Linux, but cannot wait for it.
+    fail<InputError>("cannot supervise \"{}\", which is no Windows program.", program);
   CloseHandle(child.hThread);
   return state_->unreaped.emplace(child.dwProcessId, child.hProcess).first->first;
 }

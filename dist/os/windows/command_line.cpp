@@ -8,9 +8,13 @@ namespace lockstep::dist::detail {
 std::wstring find_program(const std::string& program) {
   const std::wstring name = std::filesystem::path(os::widen(program)).make_preferred();
   std::wstring path(1 << 15, L'\0');
-  wchar_t* file_name = nullptr;
-  const DWORD length = SearchPathW(nullptr, name.c_str(), L".exe", static_cast<DWORD>(path.size()),
-                                   path.data(), &file_name);
+  DWORD length = 0;
+  // Windows itself would add no ending to python3.12.
+  for (const std::wstring& candidate : {name + L".exe", name}) {
+    length = SearchPathW(nullptr, candidate.c_str(), nullptr, static_cast<DWORD>(path.size()),
+                         path.data(), nullptr);
+    if (length > 0) break;
+  }
   if (length == 0 || length >= path.size()) {
     fail<InputError>("cannot start \"{}\": {}.", program,
                      name.find(L'\\') == name.npos ? "not found on PATH" : "there is no such file");
