@@ -13,9 +13,13 @@ foreach(source IN LISTS sources)
 endforeach()
 set_target_properties(lockstep_core PROPERTIES UNITY_BUILD_MODE GROUP)
 
-set(LOCKSTEP_WINDOWS_LIBRARIES ws2_32 iphlpapi bcrypt advapi32 user32)
-if(MINGW)
-  add_link_options(-static)  # So that our programs need none of the compiler's DLLs.
+# Call nothing in user32: a program that loads it is not told of a shutdown.
+set(LOCKSTEP_WINDOWS_LIBRARIES ws2_32 iphlpapi bcrypt advapi32)
+# Our programs get Linux's 8 MiB of stack, and need none of MinGW's DLLs.
+if(MSVC)
+  add_link_options(/STACK:8388608)
+else()
+  add_link_options(LINKER:--stack=8388608 -static)
 endif()
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12.3)

@@ -60,7 +60,19 @@ class File {
   bool is_locked_ = false;
 };
 
-// Gives a file the name of another in one step, even while that one is open or mapped.
+// A buffered, binary stream, or null. Unlike fopen's on Windows, its file can be replaced
+// meanwhile.
+using Stream = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+Stream open_for_appending(const std::filesystem::path& path);
+
+// For those of std::filesystem, which with MinGW lose the server in \\server\share. None throws.
+std::filesystem::path absolute(const std::filesystem::path& path);
+// Also without "." and "..".
+std::filesystem::path normalized(const std::filesystem::path& path);
+// Also with symbolic links followed, on POSIX.
+std::filesystem::path canonical(const std::filesystem::path& path);
+
+// Gives a file the name of another in one step. On Windows it takes two while that one is open.
 std::error_code rename_over(const std::filesystem::path& from, const std::filesystem::path& to);
 // Frees the name of a file, if there is one. Those who have it open or mapped keep it.
 void unlink(const std::filesystem::path& path);

@@ -136,10 +136,8 @@ int Command::execute(char** argv) {
 int Command::main(int argc, char** argv) {
   try {
     // A recall may change the working directory, and the ranks get the words that it gave.
-    std::error_code ignored;
     std::string self = argv[0];
-    if (std::filesystem::path(self).has_parent_path())
-      self = std::filesystem::absolute(self, ignored).string();
+    if (std::filesystem::path(self).has_parent_path()) self = os::absolute(self).string();
     Command* chosen = parse(*this, {argv + 1, argv + argc});
     std::vector<char*> recalled = {self.data()};
     if (chosen != nullptr && !chosen->recalled_words_.empty()) {

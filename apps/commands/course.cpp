@@ -4,6 +4,7 @@
 #include "apps/commands/commands.h"
 #include "lockstep/dist/launch.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os.h"
 #include "lockstep/tensor/file.h"
 
 namespace lockstep::apps {
@@ -37,7 +38,7 @@ void copy_course(const std::filesystem::path& prefix, const std::filesystem::pat
 
   // The pages link to the lessons through it. Not every system or drive has links.
   std::error_code error;
-  const fs::path manual = fs::weakly_canonical(prefix / "share/doc/lockstep/docs");
+  const fs::path manual = os::canonical(prefix / "share/doc/lockstep/docs");
   fs::create_directory_symlink(manual, folder / "manual", error);
   if (error) fs::copy(manual, folder / "manual", fs::copy_options::recursive, error);
   if (error) log_notice("the pages' links to the manual will not work: " + error.message());

@@ -3,6 +3,7 @@
 
 #include "lockstep/dist/launch.h"
 #include "lockstep/dist/os/process.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::dist {
 
@@ -15,7 +16,7 @@ std::filesystem::path own_program(const char* invoked_as) {
     std::error_code unreadable;
     if (is_regular_file(folder / program, unreadable)) program = folder / program;
   }
-  return std::filesystem::weakly_canonical(program);
+  return os::canonical(program);
 }
 
 }  // namespace lockstep::dist

@@ -44,8 +44,8 @@ void Tracing::connect() {
   if (rank_ == 0) {
     std::error_code error;
     // Absolute, since the program may change its directory.
-    folder_ = std::filesystem::absolute(info_.settings.trace_dir, error);
-    if (!error) std::filesystem::create_directories(folder_, error);
+    folder_ = os::absolute(info_.settings.trace_dir);
+    std::filesystem::create_directories(folder_, error);
     if (!error) error = os::check_writable(folder_);
     if (error) {
       fail<InputError>(

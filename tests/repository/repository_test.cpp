@@ -180,7 +180,8 @@ TEST(SystemLayer, AloneIncludesTheSystemsHeaders) {
       }
       // On POSIX the standard headers let these through too.
       for (const char* word : {"ssize_t", "pid_t", "off_t ", " setenv(", "fileno(", "__linux__",
-                               "__APPLE__", "_WIN32"}) {
+                               "__APPLE__", "_WIN32", "fs::absolute(", "filesystem::absolute(",
+                               "weakly_canonical(", "fs::canonical(", "lexically_normal("}) {
         EXPECT_EQ(read_file(kRoot / file).find(word), std::string::npos) << file << ": " << word;
       }
     }

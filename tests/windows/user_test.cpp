@@ -181,6 +181,28 @@ TEST_F(Windows, AnElasticJobCarriesOnWithoutRankZero) {
   EXPECT_TRUE(same_run(out_, one_linux_process()));
 }
 
+TEST_F(Windows, ASuccessorReplacesTheFilesThatAFrozenRankZeroHasOpen) {
+  ElasticJob job(train(windows_, out_), {{"LOCKSTEP_TIMEOUT", "5"}});
+  job.start(3);
+  await_a_step();
+  job[0].signal(SIGSTOP);
+  EXPECT_TRUE(all_succeeded({job[1].wait(), job[2].wait()})) << job.log();
+  EXPECT_TRUE(same_run(out_, one_linux_process()));
+}
+
+TEST_F(Windows, ResumesOnAServersShareFromAnotherFolder) {
+  const fs::path server = fs::path(std::getenv("WINEPREFIX")) / "dosdevices/unc/server";
+  fs::create_directories(server);
+  fs::create_directory_symlink(folder_.path(), server / "share");
+  const std::string out = R"(\\server\share\run)";
+  ASSERT_TRUE(succeeded(run({windows_, "train", "toy", "--data", "synthetic", "--steps", "3",
+                             "--out", out, "--trace", out})));
+  EXPECT_TRUE(exists(folder_ / "run/trace.json"));
+  EXPECT_TRUE(succeeded(
+      run({"env", "-C", server, windows_, "train", "--resume", "--steps", "5", "--out", out})));
+  EXPECT_EQ(occurrences(read_file(folder_ / "run/metrics.jsonl"), "\n"), 5u);
+}
+
 TEST_F(WindowsInANamespace, ALocalJobListensOnLoopbackOnly) {
   const Process job(train(windows_, out_, {"--nproc", "2", "--elastic", "--steps", "10000000"}));
   await_a_step();

@@ -83,11 +83,12 @@ void examine_gpus(const dist::Settings& settings, Examination& seen) {
 void examine_shared_memory(Examination& seen) {
   std::error_code error;
   const uintmax_t free = std::filesystem::space("/dev/shm", error).available;
-  if (error) return;  // Only Linux has it.
   const bool writable = !os::check_writable("/dev/shm");
-  const std::string state = writable ? in_mebibytes(free) + " free" : "read-only";
+  const std::string state = error      ? "absent"
+                            : writable ? in_mebibytes(free) + " free"
+                                       : "read-only";
   seen.rows.push_back({"/dev/shm", state});
-  if (writable && free > kSmallSharedMemory) return;
+  if (error || (writable && free > kSmallSharedMemory)) return;
   seen.findings.push_back({fmt::format("/dev/shm is {}.", writable ? "small: " + state : state),
                            "NCCL and MPI need it. In a container, pass --shm-size=1g."});
 }

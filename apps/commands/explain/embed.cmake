@@ -4,7 +4,8 @@ file(READ ${folder}/page.html page)
 foreach(name page.css common.js labels.js loss.js ranks.js timeline.js replay.js reduction.js
              prediction.js forecast.js what_if.js main.js)
   file(READ ${folder}/${name} contents)
-  string(REPLACE "/* ${name} */" "${contents}" page "${page}")
+  # Each is a literal of its own, as MSVC takes none over 16 KB.
+  string(REPLACE "/* ${name} */" ")page\" R\"page(${contents})page\" R\"page(" page "${page}")
 endforeach()
 string(REPLACE "/* data */" ")page\";\nconst std::string_view kPageAfterData = R\"page(" page "${page}")
 file(WRITE ${OUTPUT} "#include \"apps/commands/explain/page.h\"

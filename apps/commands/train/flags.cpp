@@ -30,7 +30,7 @@ bool launcher_may_restart() {
 
 // A joiner writes nothing until it succeeds rank 0, when it may hold the only copy of the run.
 void require_could_write(const std::filesystem::path& out) {
-  std::filesystem::path nearest = std::filesystem::absolute(out);
+  std::filesystem::path nearest = os::absolute(out);
   for (std::error_code absent; !exists(nearest, absent) && nearest.has_relative_path();)
     nearest = nearest.parent_path();
   const std::error_code error = is_directory(nearest)

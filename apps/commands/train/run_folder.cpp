@@ -153,17 +153,20 @@ void RunFolder::require_resumable(const fs::path& path) {
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(nullptr, std::fclose) {
   std::error_code error;
   fs::create_directories(path_, error);
+  if (error && !exists(os::absolute(path_).root_path()))
+    error = std::make_error_code(std::errc::no_such_device);
   if (error) refuse("--out: cannot make the folder {}: {}", path_.string(), error.message());
   open_metrics();
 }
 
 void RunFolder::open_metrics() {
-  metrics_.reset(std::fopen((path_ / kMetricsFile).string().c_str(), "ab"));
-  if (!metrics_) refuse("--out: cannot write in {}: {}", path_.string(), std::strerror(errno));
+  metrics_ = os::open_for_appending(path_ / kMetricsFile);
+  if (!metrics_)
+    refuse("--out: cannot write in {}: {}", path_.string(), os::last_error().message());
   if (!lock_out_other_runs(on_disk_.emplace(path_ / kMetricsFile, os::File::Mode::append))) {
     refuse("another run is writing to {}. Stop it, or choose another --out", path_.string());
   }
-  written_ = std::ifstream(path_ / kMetricsFile, std::ios::binary);
+  written_.emplace(path_ / kMetricsFile, os::File::Mode::read);
 }
 
 const fs::path& RunFolder::locate() {
@@ -186,7 +189,7 @@ const fs::path& RunFolder::locate() {
 
 void RunFolder::move_to_new_folder() {
   flush();
-  const fs::path folder = (fs::absolute(path_) / "").lexically_normal().parent_path();
+  const fs::path folder = os::normalized(path_ / "").parent_path();
   std::error_code error;
   for (int number = 1; number == 1 || !fs::create_directories(path_, error); ++number) {
     if (error && error != std::errc::file_exists && error != std::errc::not_a_directory) {
@@ -195,8 +198,9 @@ void RunFolder::move_to_new_folder() {
     }
     path_ = fmt::format("{}.rescued-{}", folder.string(), number);
   }
-  written_.clear();
-  const std::string lines(std::istreambuf_iterator<char>(written_.seekg(0)), {});
+  std::string lines;
+  for (char piece[1 << 14]; const size_t got = written_->read(piece).value_or(0);)
+    lines.append(piece, got);
   open_metrics();
   if (!on_disk_->write(lines)) refuse_write();
   events_.emplace(path_, last_step_ + 1);
@@ -225,15 +229,16 @@ std::optional<double> RunFolder::continue_after(int64_t step) {
   std::optional<double> last_loss;
   size_t kept = 0;
   bool is_cut_short = false;
-  for (std::string line; std::getline(written_, line);) {
+  std::ifstream lines(path_ / kMetricsFile, std::ios::binary);
+  for (std::string line; std::getline(lines, line);) {
     long long number = 0;
     double loss = 0;
     const int fields = std::sscanf(line.c_str(), "{\"step\": %lld, \"loss\": %lf", &number, &loss);
     if (fields < 1 || number > step) break;
     // A line that the checkpoint covers was once whole, so only a kill in add_score can have cut
     // it.
-    is_cut_short = written_.eof() && number == step && line.find("\"lr\"") != line.npos;
-    if (written_.eof() && !is_cut_short) break;
+    is_cut_short = lines.eof() && number == step && line.find("\"lr\"") != line.npos;
+    if (lines.eof() && !is_cut_short) break;
     last_loss = fields == 2 ? loss : NAN;
     if (is_cut_short) line.resize(length_before_score(line));
     has_score_ = line.find(kScoreStart) != line.npos;
@@ -290,12 +295,13 @@ void RunFolder::end_line(int64_t step, const std::optional<Score>& score) {
   line_ += kLineEnd;
   last_step_ = step;
   has_score_ = score.has_value();
-  if (std::fwrite(line_.data(), 1, line_.size(), metrics_.get()) != line_.size()) refuse_write();
+  if (std::fwrite(line_.data(), 1, line_.size(), metrics_.get()) != line_.size())
+    refuse_write({errno, std::generic_category()});
   if (std::chrono::steady_clock::now() - flushed_ > 250ms) flush();
 }
 
 void RunFolder::flush() {
-  if (std::fflush(metrics_.get()) != 0) refuse_write();
+  if (std::fflush(metrics_.get()) != 0) refuse_write({errno, std::generic_category()});
   events_->flush();
   flushed_ = std::chrono::steady_clock::now();
 }
@@ -305,8 +311,8 @@ void RunFolder::sync() {
   if (!on_disk_->sync()) refuse_write();
 }
 
-void RunFolder::refuse_write() const {
-  refuse<Error>("cannot write {}: {}", (path_ / kMetricsFile).string(), std::strerror(errno));
+void RunFolder::refuse_write(std::error_code cause) const {
+  refuse<Error>("cannot write {}: {}", (path_ / kMetricsFile).string(), cause.message());
 }
 
 }  // namespace lockstep::apps

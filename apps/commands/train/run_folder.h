@@ -3,7 +3,6 @@
 #include <chrono>
 #include <cstdio>
 #include <filesystem>
-#include <fstream>
 #include <memory>
 #include <optional>
 #include <string>
@@ -82,12 +81,12 @@ class RunFolder {
   void move_to_new_folder();
   // Ends `line_`, and writes it.
   void end_line(int64_t step, const std::optional<Score>& score);
-  [[noreturn]] void refuse_write() const;
+  [[noreturn]] void refuse_write(std::error_code cause = os::last_error()) const;
 
   std::filesystem::path path_;
   std::optional<os::File> on_disk_;  // The metrics again, to lock, cut and sync them.
-  std::unique_ptr<FILE, int (*)(FILE*)> metrics_;
-  std::ifstream written_;  // And again, to read them even after they were removed.
+  os::Stream metrics_;
+  std::optional<os::File> written_;  // And again, to read them even after they were removed.
   std::optional<TensorBoardWriter> events_;
   int64_t last_step_ = 0;
   bool has_score_ = false;

@@ -8,6 +8,7 @@
 
 #include "apps/cli/refuse.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os.h"
 #include "lockstep/tensor/file.h"
 
 namespace lockstep::apps {
@@ -69,7 +70,7 @@ std::optional<double> RunHistory::last_loss() const { return metric_in(last_line
 
 std::filesystem::path RunHistory::choose_folder(const TrainFlags& flags) const {
   namespace fs = std::filesystem;
-  const fs::path plain = (fs::absolute(flags.out) / "").lexically_normal().parent_path();
+  const fs::path plain = os::normalized(flags.out / "").parent_path();
   fs::path path = flags.out;
   for (int number = 1; !RunFolder::has_origin(path, ranks_); ++number) {
     try {
@@ -107,8 +108,8 @@ void RunHistory::write(const dist::ProcessGroup& group, std::span<const dist::Ra
   if (!takes_over) return;
   folder.emplace(path).take_over(metrics_);
   folder->note_origin(ranks_);
-  log_notice(fmt::format("The run is now saved in {} on {}",
-                         std::filesystem::absolute(path).string(), group.info().ranks[0].host));
+  log_notice(fmt::format("The run is now saved in {} on {}", os::absolute(path).string(),
+                         group.info().ranks[0].host));
 }
 
 }  // namespace lockstep::apps

@@ -10,6 +10,7 @@
 #include "lockstep/dist/launch.h"
 #include "lockstep/dist/settings.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
 namespace {
@@ -35,6 +36,12 @@ std::string word_from_json(const nlohmann::json& json) {
   if (!json.is_array()) return json.get<std::string>();
   const auto bytes = json.get<std::vector<uint8_t>>();
   return {bytes.begin(), bytes.end()};
+}
+
+// Every system reads them so.
+std::string with_slashes(std::string path) {
+  std::replace(path.begin(), path.end(), static_cast<char>(fs::path::preferred_separator), '/');
+  return path;
 }
 
 struct StoredFlags {
@@ -77,7 +84,7 @@ void store_flags(const fs::path& folder, const cli::Arguments& given) {
     if (name == "--out" || name == "--resume" || name == "--overwrite" || name == "--join")
       continue;
     auto flag = nlohmann::json::array({name});
-    if (value) flag.push_back(word_to_json(*value));
+    if (value) flag.push_back(word_to_json(is_path ? with_slashes(*value) : *value));
     flags += (flags.empty() ? "\n    " : ",\n    ") + flag.dump();
   }
   std::error_code removed;
@@ -122,7 +129,7 @@ std::optional<cli::Arguments> recall_flags(const cli::Arguments& given) {
       fs::is_directory(stored.directory, gone) && !fs::equivalent(stored.directory, ".", gone);
   for (cli::Argument argument : given) {
     if (moves && argument.is_path && !argument.value->empty() && argument.value != "synthetic")
-      argument.value = fs::absolute(*argument.value).string();
+      argument.value = os::absolute(*argument.value).string();
     all.push_back(std::move(argument));
   }
   if (moves) fs::current_path(stored.directory);

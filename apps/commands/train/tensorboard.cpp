@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "apps/cli/refuse.h"
+#include "lockstep/kernels/log.h"
 
 namespace lockstep::apps {
 namespace {
@@ -71,7 +72,8 @@ double seconds_since_1970() {
 // TensorBoard reads the files in order of name, which the microseconds keep right.
 TensorBoardWriter::TensorBoardWriter(const std::filesystem::path& folder, int64_t first_step)
     : path_(folder / fmt::format("{}{:017.6f}.lockstep", kEventFilePrefix, seconds_since_1970())),
-      file_(path_, std::ios::binary) {
+      file_(os::open_for_appending(path_)) {
+  if (!file_) refuse<Error>("cannot write {}: {}", path_.string(), os::last_error().message());
   write_event(0, bytes_field(kEventFileVersion, "brain.Event:2"));
   write_event(first_step,
               bytes_field(kEventSessionLog, varint_field(kSessionLogStatus, kSessionStart)));
@@ -89,18 +91,26 @@ void TensorBoardWriter::write_event(int64_t step, std::string_view content) {
   const std::string event = static_cast<char>(kEventWallTime) +
                             little_endian_bytes(std::bit_cast<uint64_t>(seconds_since_1970())) +
                             varint_field(kEventStep, step).append(content);
-  file_ << with_record_checksum(little_endian_bytes<uint64_t>(event.size()))
-        << with_record_checksum(event);
+  const std::string record = with_record_checksum(little_endian_bytes<uint64_t>(event.size())) +
+                             with_record_checksum(event);
+  std::fwrite(record.data(), 1, record.size(), file_.get());
 }
 
 void TensorBoardWriter::flush() {
-  if (!file_.flush()) refuse<Error>("cannot write {}: {}", path_.string(), std::strerror(errno));
+  if (std::fflush(file_.get()) != 0 || std::ferror(file_.get()) != 0)
+    refuse<Error>("cannot write {}: {}", path_.string(), std::strerror(errno));
 }
 
 void TensorBoardWriter::remove_files(const std::filesystem::path& folder) {
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     const std::string name = entry.path().filename().string();
-    if (name.starts_with(kEventFilePrefix) && name.ends_with(".lockstep")) remove(entry.path());
+    if (!name.starts_with(kEventFilePrefix) || !name.ends_with(".lockstep")) continue;
+    os::unlink(entry.path());
+    // On Windows, TensorBoard itself may hold it. It then drops the steps that a later file
+    // repeats.
+    if (std::error_code gone; exists(entry.path(), gone))
+      log_notice(
+          fmt::format("{} is in use, or cannot be removed, so it stays", entry.path().string()));
   }
 }
 

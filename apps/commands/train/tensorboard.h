@@ -2,8 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <fstream>
 #include <string_view>
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
 
@@ -25,7 +25,7 @@ class TensorBoardWriter {
   void write_event(int64_t step, std::string_view content);
 
   std::filesystem::path path_;
-  std::ofstream file_;
+  os::Stream file_;
 };
 
 }  // namespace lockstep::apps

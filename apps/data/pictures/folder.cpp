@@ -9,6 +9,7 @@
 #include <map>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "apps/cli/refuse.h"
 #include "apps/data/pictures/picture.h"
@@ -83,8 +84,7 @@ Contents contents_of(const fs::path& folder) {
 void add_pictures(Listing& listing, const std::string& prefix, int64_t label,
                   std::set<fs::path>& seen, int depth = 0) {
   const fs::path folder = listing.root / prefix;
-  std::error_code ignored;
-  if (!seen.insert(fs::canonical(folder, ignored)).second) return;
+  if (!seen.insert(os::canonical(folder)).second) return;
   if (depth > kDeepestFolder)
     refuse("{} is more than {} folders deep", shown_path(folder), kDeepestFolder);
   const Contents contents = contents_of(folder);
@@ -218,11 +218,12 @@ void leave_out_unreadable(Listing& listing, std::vector<std::string>& notices) {
 }  // namespace
 
 std::string shown_path(const fs::path& path) {
-  std::string joined;
-  for (const fs::path& part : path) {
+  const std::string whole = path.string();
+  std::string joined = whole.substr(0, whole.size() - path.relative_path().string().size());
+  const char* separator = "";
+  for (const fs::path& part : path.relative_path()) {
     const std::string quoted = table::shown(part.string());
-    if (!joined.empty() && joined.back() != '/') joined += '/';
-    joined += quoted.substr(1, quoted.size() - 2);
+    joined += std::exchange(separator, "/") + quoted.substr(1, quoted.size() - 2);
   }
   return joined;
 }
@@ -258,8 +259,7 @@ Listing list_classes(const fs::path& root, std::vector<std::string>& notices,
   }
   Listing listing{root, known.empty() ? top.folders : known};
   const std::vector<int64_t> labels = labels_among(listing.classes, root, top.folders);
-  std::error_code ignored;
-  const fs::path real_root = fs::canonical(root, ignored);
+  const fs::path real_root = os::canonical(root);
   for (size_t i = 0; i < labels.size(); ++i) {
     std::set<fs::path> seen = {real_root};
     add_pictures(listing, top.folders[i] + "/", labels[i], seen);

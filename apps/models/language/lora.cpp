@@ -12,6 +12,7 @@
 #include "apps/data/text/settings_file.h"
 #include "apps/models/language/family.h"
 #include "apps/models/language/weights.h"
+#include "lockstep/kernels/os.h"
 #include "lockstep/tensor/safetensors.h"
 
 namespace lockstep::apps {
@@ -253,17 +254,16 @@ void save_adapter(const fs::path& folder, const LanguageModel& model, const Adap
     if (name.find(".lora_") != name.npos)
       weights.set(std::string(kPeftPrefix) + rules.full_name(name), value);
   }
-  const json config{
-      {"peft_type", "LORA"},
-      {"task_type", "CAUSAL_LM"},
-      {"base_model_name_or_path", fs::absolute(adapter.base).lexically_normal().string()},
-      {"r", adapter.rank},
-      {"lora_alpha", adapter.alpha},
-      {"lora_dropout", adapter.dropout},
-      {"use_rslora", adapter.rank_stabilized},
-      {"target_modules", adapter.targets},
-      {"fan_in_fan_out", rules.has_gpt2_layout},
-      {"bias", "none"}};
+  const json config{{"peft_type", "LORA"},
+                    {"task_type", "CAUSAL_LM"},
+                    {"base_model_name_or_path", os::normalized(adapter.base).string()},
+                    {"r", adapter.rank},
+                    {"lora_alpha", adapter.alpha},
+                    {"lora_dropout", adapter.dropout},
+                    {"use_rslora", adapter.rank_stabilized},
+                    {"target_modules", adapter.targets},
+                    {"fan_in_fan_out", rules.has_gpt2_layout},
+                    {"bias", "none"}};
   fs::create_directories(folder);
   save_safetensors(folder / kAdapterWeights, weights);
   write_file_atomically(folder / kAdapterConfig, settings_text(config).view());

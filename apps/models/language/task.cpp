@@ -12,6 +12,7 @@
 #include "apps/models/language/weights.h"
 #include "lockstep/dist/settings.h"
 #include "lockstep/kernels/log.h"
+#include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {
 namespace {
@@ -113,7 +114,7 @@ std::optional<Adapter> choose_adapter(const LanguageSettings& settings,
 void require_base_to_survive(const Adapter& adapter, const TaskOptions& options) {
   std::error_code absent;
   for (const fs::path& start : {adapter.base, options.init}) {
-    const fs::path folder = fs::is_directory(start) ? start : fs::absolute(start).parent_path();
+    const fs::path folder = fs::is_directory(start) ? start : os::absolute(start).parent_path();
     if (fs::equivalent(folder, options.out, absent) ||
         fs::equivalent(folder, options.out / "adapter", absent)) {
       refuse("the run would replace {}, which its adapter needs. Choose another --out",

@@ -21,8 +21,8 @@ std::wstring find_program(const std::string& program) {
   }
   path.resize(length);
   // Windows would pass a script's words to cmd, which runs what follows an & in them.
-  std::wstring ending = std::filesystem::path(path).extension();
-  if (CharLowerW(ending.data()); ending == L".bat" || ending == L".cmd") {
+  const std::wstring ending = std::filesystem::path(path).extension();
+  if (_wcsicmp(ending.c_str(), L".bat") == 0 || _wcsicmp(ending.c_str(), L".cmd") == 0) {
     fail<InputError>("cannot start \"{0}\", as it is a script. Start it with: cmd /c {0}", program);
   }
   return path;

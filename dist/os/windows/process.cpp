@@ -42,7 +42,8 @@ Environment own_environment() {
     const size_t equals = entry.find(L'=', 1);  // Each drive's current folder begins with one.
     if (equals == entry.npos) continue;
     std::wstring name(entry.substr(0, equals));
-    variables.emplace(os::narrow(CharUpperW(name.data())), os::narrow(entry.substr(equals + 1)));
+    for (wchar_t& letter : name) letter -= letter >= L'a' && letter <= L'z' ? L'a' - L'A' : 0;
+    variables.emplace(os::narrow(name), os::narrow(entry.substr(equals + 1)));
   }
   return variables;
 }

@@ -8,7 +8,7 @@
 namespace lockstep::dist::detail {
 namespace {
 
-constexpr size_t kLargestSocketTransfer = 1 << 30;
+constexpr size_t kLargestSocketTransfer = 1 << 20;  // Windows takes a send whole, or not at all.
 
 std::optional<size_t> nothing_moved() {
   const int cause = WSAGetLastError();
@@ -51,7 +51,7 @@ Handle no_socket(int cause) {
 Handle copy_of_socket(int number) {
   start_sockets();
   WSAPROTOCOL_INFOW shared{};
-  if (!went_well(WSADuplicateSocketW(number, GetCurrentProcessId(), &shared))) return Handle();
+  if (!went_well(WSADuplicateSocketW(number & ~1, GetCurrentProcessId(), &shared))) return Handle();
   return Handle(static_cast<int>(WSASocketW(FROM_PROTOCOL_INFO, FROM_PROTOCOL_INFO,
                                             FROM_PROTOCOL_INFO, &shared, 0, WSA_FLAG_OVERLAPPED)));
 }

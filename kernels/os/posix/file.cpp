@@ -114,6 +114,26 @@ std::shared_ptr<char> File::map(size_t bytes, bool writable) const {
   return {static_cast<char*>(data), [bytes](char* mapping) { munmap(mapping, bytes); }};
 }
 
+Stream open_for_appending(const std::filesystem::path& path) {
+  return {std::fopen(path.c_str(), "a"), std::fclose};
+}
+
+std::filesystem::path absolute(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path whole = std::filesystem::absolute(path, error);
+  return error ? path : whole;
+}
+
+std::filesystem::path normalized(const std::filesystem::path& path) {
+  return os::absolute(path).lexically_normal();
+}
+
+std::filesystem::path canonical(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path real = weakly_canonical(os::absolute(path), error);
+  return error ? normalized(path) : real;
+}
+
 std::error_code rename_over(const std::filesystem::path& from, const std::filesystem::path& to) {
   return rename(from.c_str(), to.c_str()) == 0 ? std::error_code() : last_error();
 }

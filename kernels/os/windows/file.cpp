@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <io.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -145,6 +148,22 @@ std::shared_ptr<char> File::map(size_t bytes, bool writable) const {
   if (data == nullptr) return nullptr;
   return {static_cast<char*>(data), [](char* view) { UnmapViewOfFile(view); }};
 }
+
+Stream open_for_appending(const fs::path& path) {
+  HANDLE file = open_shared(path, FILE_APPEND_DATA | FILE_READ_ATTRIBUTES, OPEN_ALWAYS, 0);
+  if (file == INVALID_HANDLE_VALUE) return {nullptr, std::fclose};
+  return {_fdopen(_open_osfhandle(number_of(file), _O_APPEND), "ab"), std::fclose};
+}
+
+fs::path absolute(const fs::path& path) {
+  std::wstring whole(1 << 15, L'\0');
+  const auto room = static_cast<DWORD>(whole.size());
+  const DWORD length = GetFullPathNameW(path.c_str(), room, whole.data(), nullptr);
+  return length == 0 || length >= room ? path : fs::path(whole.substr(0, length));
+}
+
+fs::path normalized(const fs::path& path) { return os::absolute(path); }
+fs::path canonical(const fs::path& path) { return os::absolute(path); }
 
 // Windows replaces no file that is open. A virus scanner or a reader soon lets go of it. One that
 // stays mapped, as a checkpoint may after a resume, is moved out of the way.

@@ -16,7 +16,7 @@ namespace lockstep::os {
 namespace {
 
 // Before main, so that the standard streams carry UTF-8 with "\n", as on other systems;
-// utf8.manifest does the same for arguments and paths. The console is left as it was found.
+// utf8.manifest does the same for arguments and paths. exit() restores the console.
 class ConsoleSetup {
  public:
   ConsoleSetup() {

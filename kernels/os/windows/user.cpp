@@ -36,8 +36,9 @@ uint64_t user_id() {
 SECURITY_ATTRIBUTES* private_to_user() {
   static SECURITY_ATTRIBUTES attributes = [] {
     SECURITY_ATTRIBUTES made{sizeof made, nullptr, FALSE};
-    // All rights for one user, and none inherited from the folder.
-    const std::wstring rule = widen("D:P(A;OICI;GA;;;" + own_identifier(TokenUser) + ")");
+    // One user owns it, even as an administrator, and has all rights. None come from the folder.
+    const std::string user = own_identifier(TokenUser);
+    const std::wstring rule = widen("O:" + user + "D:P(A;OICI;GA;;;" + user + ")");
     ConvertStringSecurityDescriptorToSecurityDescriptorW(rule.c_str(), SDDL_REVISION_1,
                                                          &made.lpSecurityDescriptor, nullptr);
     return made;

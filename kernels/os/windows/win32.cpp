@@ -27,6 +27,7 @@ struct KnownError {
 };
 // The C library has no words for these, and the system's run to several lines.
 constexpr KnownError kOtherErrors[] = {
+    {ERROR_BAD_EXE_FORMAT, std::errc::executable_format_error, "It is not a Windows program"},
     {ERROR_LOCK_VIOLATION, std::errc::operation_would_block, "Another process has locked it"},
     {WSAEADDRINUSE, std::errc::address_in_use, "Address already in use"},
     {WSAEADDRNOTAVAIL, std::errc::address_not_available, "Cannot assign requested address"},
