@@ -64,8 +64,9 @@ Handle configured(Handle socket) {
   return socket;
 }
 
-Handle new_socket(int family) {
-  const auto number = static_cast<int>(socket(family, SOCK_STREAM, 0));
+// From the result of `socket` or `accept`.
+Handle configured_socket(auto result) {
+  const auto number = static_cast<int>(result);
   return went_well(number) ? configured(Handle(number)) : Handle();
 }
 
@@ -110,7 +111,7 @@ std::string Address::to_string() const {
 
 Handle bound_socket(const Address& address) {
   RawAddress raw = raw_form_of(address);
-  Handle bound = new_socket(raw.ss_family);
+  Handle bound = configured_socket(socket(raw.ss_family, SOCK_STREAM, 0));
   if (!bound) return bound;
   if (kMustAskToRebind) set_socket_option(bound, SOL_SOCKET, SO_REUSEADDR, 1);
   if (raw.ss_family == AF_INET6) set_socket_option(bound, IPPROTO_IPV6, IPV6_V6ONLY, 0);
@@ -128,13 +129,12 @@ Handle inherited_socket(int number, int port) {
 }
 
 Handle accept_from(const Handle& listener) {
-  const auto number = static_cast<int>(accept(listener.number(), nullptr, nullptr));
-  return went_well(number) ? configured(Handle(number)) : Handle();
+  return configured_socket(accept(listener.number(), nullptr, nullptr));
 }
 
 Handle connect_to(const Address& address, const KeepWaiting& keep_waiting) {
   RawAddress raw = raw_form_of(address);
-  Handle made = new_socket(raw.ss_family);
+  Handle made = configured_socket(socket(raw.ss_family, SOCK_STREAM, 0));
   if (!made || !start_connecting(made, raw.get(), length_of(raw.get()))) return Handle();
   while (!wait_for(made, Ready::to_write)) {
     if (!keep_waiting()) return no_socket(kTimedOut);

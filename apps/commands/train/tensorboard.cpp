@@ -91,9 +91,11 @@ void TensorBoardWriter::write_event(int64_t step, std::string_view content) {
   const std::string event = static_cast<char>(kEventWallTime) +
                             little_endian_bytes(std::bit_cast<uint64_t>(seconds_since_1970())) +
                             varint_field(kEventStep, step).append(content);
-  const std::string record = with_record_checksum(little_endian_bytes<uint64_t>(event.size())) +
-                             with_record_checksum(event);
-  std::fwrite(record.data(), 1, record.size(), file_.get());
+  const auto write = [&](const std::string& part) {
+    std::fwrite(part.data(), 1, part.size(), file_.get());
+  };
+  write(with_record_checksum(little_endian_bytes<uint64_t>(event.size())));
+  write(with_record_checksum(event));
 }
 
 void TensorBoardWriter::flush() {

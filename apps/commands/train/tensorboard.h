@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string_view>
+
 #include "lockstep/kernels/os.h"
 
 namespace lockstep::apps {

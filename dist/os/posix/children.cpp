@@ -95,8 +95,8 @@ Children::Children() : state_(std::make_unique<State>()) {
     LOCKSTEP_REQUIRE(state_->guardian > 0, "the launcher cannot start a process: {}",
                      std::strerror(errno));
   });
-  setpgid(state_->guardian,
-          state_->guardian);  // In both, so that the group exists whichever runs first.
+  // In both, so that the group exists whichever runs first.
+  setpgid(state_->guardian, state_->guardian);
   state_->lifeline = std::move(lifeline.writer);
 }
 

@@ -116,7 +116,7 @@ std::string channel_address(int number) {
     FILE_NAME_INFO name;
     wchar_t more[MAX_PATH];
   } found{};
-  HANDLE pipe = os::handle_of(number & ~1);
+  HANDLE pipe = native(number);
   if (GetFileType(pipe) != FILE_TYPE_PIPE ||
       GetFileInformationByHandleEx(pipe, FileNameInfo, &found, sizeof found) == 0)
     return "none";
@@ -127,8 +127,8 @@ std::string channel_address(int number) {
 
 bool write_to_channel(int number, std::string_view bytes) {
   DWORD wrote = 0;
-  return WriteFile(os::handle_of(number & ~1), bytes.data(), static_cast<DWORD>(bytes.size()),
-                   &wrote, nullptr) != 0;
+  return WriteFile(native(number), bytes.data(), static_cast<DWORD>(bytes.size()), &wrote,
+                   nullptr) != 0;
 }
 
 // Task Manager and taskkill give their victim the code 1, and PowerShell -1.

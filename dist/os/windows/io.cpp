@@ -53,9 +53,9 @@ std::vector<int> wait_for_any(std::span<const std::pair<int, Ready>> watched, do
   std::vector<int> ready;
   std::vector<WSAPOLLFD> sockets;
   for (const auto& [number, wanted] : watched) {
-    if (number % 2 == 0) {
+    if (is_socket(number)) {
       sockets.push_back({static_cast<SOCKET>(number), kEvents[static_cast<int>(wanted)], 0});
-    } else if (wanted == Ready::to_read && bytes_in_pipe(os::handle_of(number - 1)) == 0u) {
+    } else if (wanted == Ready::to_read && bytes_in_pipe(native(number)) == 0u) {
       seconds = std::min(seconds, kPipeGlanceSeconds);
     } else {
       ready.push_back(number);
@@ -76,7 +76,7 @@ std::vector<int> wait_for_any(std::span<const std::pair<int, Ready>> watched, do
 
 Handle::~Handle() {
   if (number_ < 0) return;
-  if (is_socket(*this)) {
+  if (is_socket(number_)) {
     // Closing over unread bytes resets the connection, and Windows then drops what we sent last.
     char unread[1 << 12];
     for (int reads = 0; reads < 16 && recv(number_, unread, sizeof unread, 0) > 0; ++reads)
@@ -110,7 +110,7 @@ const Handle& standard_stream(bool of_errors) {
 const size_t kPipeBytes = 1 << 16;
 
 std::optional<size_t> read_some(const Handle& pipe, std::span<char> into) {
-  if (is_socket(pipe)) return receive_some(pipe, std::as_writable_bytes(into));
+  if (is_socket(pipe.number())) return receive_some(pipe, std::as_writable_bytes(into));
   const std::optional<DWORD> waiting = bytes_in_pipe(native(pipe));
   if (waiting.value_or(0) == 0) return waiting;
   auto got = static_cast<DWORD>(std::min<size_t>(*waiting, into.size()));
@@ -119,7 +119,7 @@ std::optional<size_t> read_some(const Handle& pipe, std::span<char> into) {
 }
 
 std::optional<size_t> write_some(const Handle& pipe, std::string_view text) {
-  if (is_socket(pipe)) return send_some(pipe, std::as_bytes(std::span(text)));
+  if (is_socket(pipe.number())) return send_some(pipe, std::as_bytes(std::span(text)));
   auto wrote = static_cast<DWORD>(std::min(text.size(), kPipeBytes));
   if (os::succeeded(WriteFile(native(pipe), text.data(), wrote, &wrote, nullptr))) return wrote;
   if (os::last_error() == std::errc::broken_pipe) queue_signal(kClosedPipe);

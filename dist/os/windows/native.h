@@ -20,11 +20,10 @@ inline bool went_well(int result) { return result >= 0 || os::note_failure(); }
 
 // Sockets have calls of their own. The system ignores a handle's two lowest bits, so one of them
 // marks the handles that are not sockets.
-inline bool is_socket(const Handle& handle) { return handle.number() % 2 == 0; }
+inline bool is_socket(int number) { return number % 2 == 0; }
 inline Handle own(HANDLE handle) { return Handle(os::number_of(handle) | 1); }
-inline HANDLE native(const Handle& handle) {
-  return handle ? os::handle_of(handle.number() & ~1) : INVALID_HANDLE_VALUE;
-}
+inline HANDLE native(int number) { return os::handle_of(number < 0 ? -1 : number & ~1); }
+inline HANDLE native(const Handle& handle) { return native(handle.number()); }
 
 // Linux's numbers, so that exit codes and the ranks of a mixed job agree.
 enum Signal : uint8_t {
@@ -48,7 +47,7 @@ constexpr DWORD exit_code_for(int signal) {
 
 // To this process's SignalQueue. False if it has none.
 bool queue_signal(int number);
-// False unless that process is a Lockstep program, which listens for it.
-bool send_signal(DWORD process, int number);
+// Does nothing unless that process is a Lockstep program, which listens for it.
+void send_signal(DWORD process, int number);
 
 }  // namespace lockstep::dist::detail

@@ -99,10 +99,10 @@ bool queue_signal(int number) {
   return true;
 }
 
-bool send_signal(DWORD process, int number) {
+void send_signal(DWORD process, int number) {
   const Handle event =
       own(OpenEventW(EVENT_MODIFY_STATE, FALSE, event_name(process, number).c_str()));
-  return event && SetEvent(native(event)) != 0;
+  if (event) SetEvent(native(event));
 }
 
 std::thread start_background_thread(std::function<void()> body) {

@@ -51,7 +51,8 @@ Handle no_socket(int cause) {
 Handle copy_of_socket(int number) {
   start_sockets();
   WSAPROTOCOL_INFOW shared{};
-  if (!went_well(WSADuplicateSocketW(number & ~1, GetCurrentProcessId(), &shared))) return Handle();
+  const auto socket = reinterpret_cast<SOCKET>(native(number));
+  if (!went_well(WSADuplicateSocketW(socket, GetCurrentProcessId(), &shared))) return Handle();
   return Handle(static_cast<int>(WSASocketW(FROM_PROTOCOL_INFO, FROM_PROTOCOL_INFO,
                                             FROM_PROTOCOL_INFO, &shared, 0, WSA_FLAG_OVERLAPPED)));
 }
